@@ -1,0 +1,71 @@
+"""Times opreg beside torch.compile, and beside Liger and FlashInfer where they are installed.
+
+    python benchmarks/peers.py [OP ...]        # takes the options of `opreg bench`
+
+An adapter takes a benchmark's arguments and returns the peer's call, with everything prepared that its users would
+prepare once. It returns None for a call that the peer cannot do.
+"""
+
+import argparse
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from opreg.bench import command
+from opreg.samples import record_of
+
+
+def compiled(op):
+    eager, cache = record_of(op).eager, {}
+
+    def adapter(**arguments):
+        work = eager(**arguments)
+        # A graph for each shape, as a server that has warmed up would have.
+        if work.func not in cache:
+            cache[work.func] = torch.compile(work.func, dynamic=False, fullgraph=True)
+        return partial(cache[work.func], *work.args, **work.keywords)
+
+    return adapter
+
+
+def liger_rotary(q, k, cos, sin, layout=None, **other):
+    from liger_kernel.transformers.functional import liger_rope
+
+    # Liger takes transformers' layout and tables, and works in place.
+    return partial(liger_rope, q, k, cos, sin) if layout == "bhsd" and cos.ndim == 3 else None
+
+
+def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=None):
+    from flashinfer.rope import apply_rope_with_cos_sin_cache
+
+    head = q.shape[-1]
+    if cos.ndim == 3:  # transformers' tables, and its transposed views of tokens-first memory
+        cos, sin = (table[0, :, : head // 2].float() for table in (cos, sin))
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    if q.requires_grad or not q.is_contiguous() or head % 16 or (layout and q.shape[1] != len(cos)):
+        return None
+    positions = torch.arange(len(cos), device=q.device) if positions is None else positions
+    flat = [x.flatten(0, 1).flatten(1) for x in (q, k)]
+    return partial(apply_rope_with_cos_sin_cache, positions, *flat, head, torch.cat((cos, sin), -1), not interleaved)
+
+
+LIBRARIES = {
+    "liger": ("liger_kernel", {"rotary_emb_qk": liger_rotary}),
+    "flashinfer": ("flashinfer", {"rotary_emb_qk": flashinfer_rotary}),
+}
+
+
+def peers(op):
+    found = {"compile": compiled(op)}
+    for name, (module, adapters) in LIBRARIES.items():
+        if op in adapters and torch.cuda.is_available() and find_spec(module):
+            found[name] = adapters[op]
+    return found
+
+
+if __name__ == "__main__":
+    torch._dynamo.config.recompile_limit = 256
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    command.add_arguments(parser)
+    raise SystemExit(command.run(parser.parse_args(), peers))

@@ -1,0 +1,106 @@
+"""A small decoder on opreg ops, trained alone or with tensor parallelism and FSDP2.
+
+    python examples/decoder.py
+    torchrun --standalone --nproc-per-node 4 examples/decoder.py --tensor-parallel 2
+
+Both print the same losses. Ranks use a GPU each if there are enough, and the CPU otherwise. Under tensor parallelism
+the ops are given DTensors, and run on the local shards without any code here for that.
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import opreg
+
+VOCABULARY, WIDTH, HEAD, KV_HEADS, LAYERS = 64, 128, 16, 4, 2
+BATCH, LENGTH = 8, 32
+
+
+def local(x: Tensor) -> Tensor:
+    return x.to_local() if isinstance(x, DTensor) else x
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
+        self.q, self.k, self.v = (nn.Linear(WIDTH, n, bias=False) for n in (WIDTH, KV_HEADS * HEAD, KV_HEADS * HEAD))
+        self.rope = opreg.nn.RotaryEmbedding(HEAD)
+        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.gate, self.up = (nn.Linear(WIDTH, 4 * WIDTH, bias=False) for _ in range(2))
+        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (linear(h).unflatten(-1, (-1, HEAD)) for linear in (self.q, self.k, self.v))
+        q, k = self.rope(q, k)
+        q, k, v = (local(heads).transpose(1, 2) for heads in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        h = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+def build() -> nn.Sequential:
+    blocks = [Block() for _ in range(LAYERS)]
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+
+
+def shard(model: nn.Sequential, mesh: DeviceMesh) -> None:
+    plan = {name: ColwiseParallel(use_local_output=False) for name in ("q", "k", "v", "gate", "up")}
+    for block in model:
+        if isinstance(block, Block):
+            parallelize_module(block, mesh["tensor"], {**plan, "out": RowwiseParallel(), "down": RowwiseParallel()})
+            fully_shard(block, mesh=mesh["data"])
+    fully_shard(model, mesh=mesh["data"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--tensor-parallel", type=int, default=1, choices=(1, 2, 4), help="ranks that split each layer")
+    options = parser.parse_args()
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    replicas, replica = ranks // options.tensor_parallel, 0
+    if ranks % options.tensor_parallel or BATCH % replicas:
+        parser.error(f"{ranks} ranks do not split into groups of {options.tensor_parallel} that share a batch of {BATCH}")
+    device = "cuda" if torch.cuda.device_count() >= ranks else "cpu"
+
+    torch.manual_seed(0)
+    model, data = build(), torch.Generator().manual_seed(1)
+    if ranks > 1:
+        dist.init_process_group("nccl" if device == "cuda" else "gloo")
+        mesh = init_device_mesh(device, (replicas, options.tensor_parallel), mesh_dim_names=("data", "tensor"))
+        replica = mesh.get_local_rank("data")
+        shard(model, mesh)
+    model.to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False)
+
+    for step in range(options.steps):
+        # Each sequence counts up by its own stride, which only attention to earlier positions reveals.
+        start, stride = torch.randint(1, 8, (2, BATCH, 1), generator=data)
+        tokens = ((start + stride * torch.arange(LENGTH + 1)) % VOCABULARY).chunk(replicas)[replica].to(device)
+        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mean = loss.detach() / ranks
+        if ranks > 1:
+            dist.all_reduce(mean)
+        if ranks == 1 or dist.get_rank() == 0:
+            print(f"step {step} loss {mean.item():.6f}")
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from opreg.cli import main
+
+raise SystemExit(main())

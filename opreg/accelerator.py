@@ -1,0 +1,159 @@
+"""What this machine can run, and why not. No other file asks about hardware."""
+
+import os
+import shutil
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from opreg import torch_private
+
+OLDEST_TRITON = "3.6"
+
+
+class Status(NamedTuple):
+    """Whether a backend can run on a device and, if not, why and what to do about it."""
+
+    available: bool
+    reason: str = ""
+    cure: str = ""
+    broken: bool = False  # the hardware is there, so the user is told
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.cure})" if self.cure else self.reason
+
+
+class Gpu(NamedTuple):
+    """The facts that a launch is planned from."""
+
+    arch: int  # NVIDIA's compute capability, 90 for 9.0; 0 for other vendors and Triton's interpreter
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one block may have
+
+
+class Accelerator:
+    """One device and the backends that it can run. Only `name` and `gpu` start CUDA."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_rocm = device.type == "cuda" and torch.version.hip is not None
+        self.is_nvidia = device.type == "cuda" and not self.is_rocm
+        self._statuses: dict[str, Status] = {"torch": Status(True)}
+
+    def __repr__(self) -> str:
+        return f"Accelerator({str(self.device)!r})"
+
+    @cached_property
+    def name(self) -> str:
+        if self.device.type in ("cuda", "xpu"):
+            return torch.get_device_module(self.device).get_device_name(self.device)
+        return self.device.type.upper()
+
+    @cached_property
+    def gpu(self) -> Gpu:
+        if self.device.type != "cuda":
+            return Gpu(0, 1, 0)
+        facts = torch.cuda.get_device_properties(self.device)
+        if self.is_rocm:
+            return Gpu(0, facts.multi_processor_count, facts.shared_memory_per_block)
+        return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)
+
+    def backends(self) -> dict[str, Status]:
+        """The state of each built-in backend, best first."""
+        return {name: self.status(name) for name in ("cuda", "triton", "torch")}
+
+    def is_triton_supported(self) -> bool:
+        return self.status("triton").available
+
+    def status(self, backend: str) -> Status:
+        """The state of one built-in backend. Probing one loads none of the others."""
+        if backend not in self._statuses:
+            self._statuses[backend] = self._probe(backend)
+        return self._statuses[backend]
+
+    def _probe(self, backend: str) -> Status:
+        if backend == "cuda" and self.is_rocm:
+            return Status(False, "this is an AMD GPU, and the kernels are NVIDIA's", "use the triton backend")
+        if self.device.type != "cuda" and not (backend == "triton" and self._can_interpret()):
+            return self._without_gpu(backend)
+        if self.device.type == "cuda" and (self.device.index or 0) >= gpu_count():
+            return Status(False, f"there is no device {self.device}", "check CUDA_VISIBLE_DEVICES")
+        if torch_private.MISSING:
+            reason = f"torch {torch.__version__} has no {torch_private.MISSING[0]}"
+            return Status(False, reason, "upgrade opreg, or use an older torch", broken=True)
+        return _probe_nvrtc() if backend == "cuda" else _probe_triton()
+
+    def _can_interpret(self) -> bool:
+        return self.device.type == "cpu" and triton_interprets()
+
+    def _without_gpu(self, backend: str) -> Status:
+        gpu = "an NVIDIA GPU" if backend == "cuda" else "an NVIDIA or AMD GPU"
+        if gpu_count():
+            cure = "move the tensors to the GPU"
+        elif torch.backends.cuda.is_built():
+            cure = "torch sees none: check the driver and CUDA_VISIBLE_DEVICES"
+        else:
+            cure = "on a machine with one, install a GPU build of torch"
+        return Status(False, f"needs {gpu}, and the device is {self.device.type}", cure)
+
+
+def _probe_nvrtc() -> Status:
+    try:
+        import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    except Exception as error:  # a missing or mismatched library raises anything
+        cure = "reinstall torch's CUDA wheel with its dependencies cuda-bindings and nvidia-cuda-nvrtc"
+        return Status(False, f"NVRTC cannot be loaded: {error}", cure, broken=True)
+    return Status(True)
+
+
+def _probe_triton() -> Status:
+    from packaging.version import Version
+
+    if find_spec("triton") is None:
+        return Status(False, "Triton is not installed", "install opreg's `triton` extra")
+    try:
+        version = import_module("triton").__version__
+        import_module("opreg.backends.triton.triton_private")
+    except Exception as error:  # a wheel for another torch or libc raises anything
+        return Status(False, f"Triton fails to import: {error}", "install the one torch asks for", broken=True)
+    if Version(version).release < Version(OLDEST_TRITON).release:
+        return Status(False, f"Triton {version} is too old", f"install {OLDEST_TRITON} or later", broken=True)
+    if triton_interprets():
+        return Status(True, "in Triton's interpreter, and only when asked for by name")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return Status(False, "Triton finds no C compiler", "install gcc, or set CC", broken=True)
+    return Status(True)
+
+
+def triton_interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@cache
+def gpu_count() -> int:
+    # This asks NVML. `torch.cuda.is_available()` would start the driver, which does not survive a fork.
+    return torch.cuda.device_count()
+
+
+def _default_device() -> torch.device:
+    built_for = torch.accelerator.current_accelerator()
+    if gpu_count():
+        return torch.device("cuda")
+    if built_for and built_for.type != "cuda" and torch.get_device_module(built_for).is_available():
+        return built_for
+    return torch.device("cpu")
+
+
+_accelerator_of = cache(Accelerator)
+
+
+def get_accelerator(device: torch.device | str | int | None = None) -> Accelerator:
+    """The accelerator for `device`: by default the current GPU, or the CPU if there is none."""
+    if not isinstance(device, torch.device):
+        device = _default_device() if device is None else torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return _accelerator_of(device)

@@ -1,0 +1,1 @@
+"""The built-in backends. A family's kernels register when a call first reaches their backend."""

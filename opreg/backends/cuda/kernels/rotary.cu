@@ -1,0 +1,94 @@
+// Rotary embedding of q and k, forward or transposed.
+//
+// A thread owns two runs of N channels, half the rotary width apart, in HEADS heads of one token. A block's threads
+// share few tokens, so the tables come from the L1 and the traffic is that of a copy.
+//
+// Constants: T, Table, Index; N, HEADS; X_PACKED, Y_PACKED, TABLE_PACKED; INTERLEAVED, PER_CHANNEL, TRANSPOSED;
+// INDEXED; and COPIES, for channels past the rotary width that must reach a new tensor.
+
+struct Strides {
+  i64 batch, token, head, channel;
+  i64 at(i64 b, i64 s, i64 h) const { return b * batch + s * token + h * head; }
+};
+
+struct Args {
+  const T* x[2];
+  T* y[2];
+  const Table *cos, *sin;
+  const Index* index;
+  i64 offset;
+  Strides x_strides[2], y_strides[2], cos_strides, sin_strides;
+  i64 heads[2];
+  i64 index_batch, index_token, token_step, table_rows;  // token s reads row index[b, s] + s * token_step + offset
+  i64 q_groups, total_groups;                            // a group is HEADS heads of q or of k
+  Divider groups, tokens;
+  i64 pairs, channels;
+};
+
+// Neighbours pair up within a run if it has room for them.
+constexpr bool PAIRS_IN_RUN = INTERLEAVED && N > 1;
+
+// The table's entries for the channels of a thread's two runs.
+inline void load_table(const Table* row, i64 step, const i64 (&at)[2], float (&entries)[2][N]) {
+  if constexpr (PER_CHANNEL || PAIRS_IN_RUN) {
+    constexpr int SHARE = PER_CHANNEL || N == 1 ? 1 : 2;
+    UNROLLED(r, 2) {
+      const auto run = load<N / SHARE, TABLE_PACKED>(row, at[r] / SHARE, step);
+      UNROLLED(i, N) entries[r][i] = run[i / SHARE];
+    }
+  } else {
+    const auto run = load<N, TABLE_PACKED>(row, INTERLEAVED ? at[0] / 2 : at[0], step);
+    UNROLLED(i, N) entries[0][i] = entries[1][i] = run[i];
+  }
+}
+
+KERNEL(256) rotary(const __grid_constant__ Args args) {
+  i64 b = i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  if (b >= args.total_groups) return;
+  const i64 group = args.groups.peel(b), s = args.tokens.peel(b);
+  const int which = group >= args.q_groups;
+  const i64 head = (group - which * args.q_groups) * HEADS;
+  const int heads = HEADS == 1 ? 1 : min(args.heads[which] - head, i64(HEADS));
+  const Strides from = args.x_strides[which], to = args.y_strides[which];
+  const T* x = args.x[which] + from.at(b, s, head);
+  T* y = args.y[which] + to.at(b, s, head);
+
+  await_inputs();
+  i64 row = s * args.token_step + args.offset;
+  if constexpr (INDEXED) {
+    row += args.index[b * args.index_batch + s * args.index_token];
+    assert(u64(row) < u64(args.table_rows) && "rotary_emb: a position is outside the table");
+  }
+
+  // Past the rotary width, the two runs of a slot lie in the two halves of the channels that are left.
+  const i64 rest = COPIES ? ((args.channels - 2 * args.pairs) / N + 1) / 2 * N : 0;
+  for (i64 slot = threadIdx.x * N; slot < args.pairs + rest; slot += blockDim.x * N) {
+    const bool rotates = !COPIES || slot < args.pairs;
+    i64 at[2] = {slot, slot + args.pairs};
+    if (INTERLEAVED && !PAIRS_IN_RUN) at[0] = 2 * slot, at[1] = 2 * slot + 1;
+    if (!rotates) at[0] = slot + args.pairs, at[1] = min(slot + args.pairs + rest, args.channels - N);
+
+    Run<T, N> runs[HEADS][2];
+    UNROLLED(h, HEADS) if (h < heads) {
+      UNROLLED(r, 2) runs[h][r] = load<N, X_PACKED>(x + h * from.head, at[r], from.channel);
+    }
+    if (rotates) {
+      float cos[2][N], sin[2][N];
+      load_table(args.cos + args.cos_strides.at(b, row, head), args.cos_strides.channel, at, cos);
+      load_table(args.sin + args.sin_strides.at(b, row, head), args.sin_strides.channel, at, sin);
+      UNROLLED(h, HEADS) {
+        float results[2][N];
+        UNROLLED(r, 2) UNROLLED(i, N) {
+          const int other_r = PAIRS_IN_RUN ? r : 1 - r, other_i = PAIRS_IN_RUN ? i ^ 1 : i;
+          const bool first = (PAIRS_IN_RUN ? i % 2 : r) == 0;
+          const float cross = runs[h][other_r][other_i] * (TRANSPOSED ? sin[other_r][other_i] : sin[r][i]);
+          results[r][i] = fmaf(runs[h][r][i], cos[r][i], first != TRANSPOSED ? -cross : cross);
+        }
+        UNROLLED(r, 2) runs[h][r] = rounded<T>(results[r]);
+      }
+    }
+    UNROLLED(h, HEADS) if (h < heads) {
+      UNROLLED(r, 2) store<Y_PACKED>(y + h * to.head, at[r], to.channel, runs[h][r]);
+    }
+  }
+}

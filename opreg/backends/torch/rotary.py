@@ -1,0 +1,125 @@
+"""Rotary embedding in torch: the fallback, and the same sums arranged for a CPU's caches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.backends.torch import widen
+from opreg.catalog import Planner, Run
+from opreg.contract import Blank
+from opreg.dispatch.call import Call, as_result, picker
+from opreg.forms.rotary import Geometry, Rotation
+
+# Elements that a CPU rotates at a time, so that each pass after the first finds them in cache.
+BLOCK = 1 << 20
+
+
+def rotate(form: Rotation) -> Any:
+    """The fallback. It is one pointwise expression, which Inductor fuses with its neighbours."""
+    geometry, results = form.geometry, []
+    cos, sin = _rows(geometry, form.inputs[0], form.cos, form.sin, form.index, form.offset)
+    half, side = geometry.rotated // 2, -1 if geometry.interleaved else -2
+    pairs = (half, 2) if geometry.interleaved else (2, half)
+    cos = cos.unflatten(-1, pairs) if geometry.per_channel else cos.unsqueeze(side)
+    sin_a, sin_b = _sines(geometry, sin)
+    sin = torch.stack((sin_a, -sin_b) if geometry.transposed else (-sin_a, sin_b), side)
+    for x in form.inputs:
+        whole = geometry.rotated == x.shape[-1]
+        head = widen(x if whole else x[..., : geometry.rotated])
+        paired = head.reshape(*x.shape[:-1], *pairs)
+        y = torch.addcmul(paired * cos, paired.flip(side), sin).reshape(head.shape).to(x.dtype)
+        results.append(y if whole else torch.slice_scatter(x, y, -1, 0, geometry.rotated))
+    return as_result(results)
+
+
+def _rows(geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor | None, offset: int) -> list[Tensor]:
+    """The tables' rows for these tokens, ready to broadcast against x."""
+    tables = [cos, sin]
+    if index is not None:
+        rows = index.long()
+        if not geometry.gathers:
+            rows = rows.unsqueeze(-1) + torch.arange(geometry.length, device=x.device)
+            rows = rows if x.ndim == 4 else rows.flatten()
+        # Send every bad row just past the end, where each device and compiler notices it. Left alone, a negative
+        # one may wrap around, and a huge one be cut to 32 bits.
+        rows = torch.where(rows < 0, len(cos), rows).clamp(max=len(cos))
+        tables = [table.index_select(0, rows.flatten()).unflatten(0, rows.shape) for table in tables]
+    elif cos.ndim == 2:
+        tables = [table[offset : offset + geometry.length] for table in tables]
+    if cos.ndim < x.ndim:
+        tables = [table.unsqueeze(-3 if geometry.heads_first else -2) for table in tables]
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return tables if cos.dtype == dtype else [table.to(dtype) for table in tables]
+
+
+def _sides(geometry: Geometry, x: Tensor) -> Any:
+    """Views of the first and of the second channel of each pair."""
+    return (x[..., ::2], x[..., 1::2]) if geometry.interleaved else x.tensor_split(2, -1)
+
+
+def _sines(geometry: Geometry, sin: Tensor) -> Any:
+    """The sines that the first and the second result of each pair need, without their signs."""
+    if not geometry.per_channel:
+        return sin, sin
+    return _sides(geometry, sin)[:: -1 if geometry.transposed else 1]
+
+
+def _rotate_into(geometry: Geometry, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, aliased: bool) -> None:
+    wide = widen(x)
+    scratch = aliased or wide is not x
+    if not geometry.per_channel:
+        cos = torch.stack((cos, cos), -1).flatten(-2) if geometry.interleaved else torch.cat((cos, cos), -1)
+    total = wide * cos if scratch else torch.mul(wide, cos, out=y)
+    (a, b), (total_a, total_b), (sin_a, sin_b) = _sides(geometry, wide), _sides(geometry, total), _sines(geometry, sin)
+    sign = -1 if geometry.transposed else 1
+    total_a.addcmul_(b, sin_a, value=-sign)
+    total_b.addcmul_(a, sin_b, value=sign)
+    if scratch:
+        y.copy_(total)
+
+
+def _blocks(tensors: list[Tensor], dim: int = 0) -> Iterator[list[Tensor]]:
+    """Cut tensors of one shape, or that broadcast to the first, into pieces of about `BLOCK` elements."""
+    lead = tensors[0]
+    if lead.numel() <= BLOCK or dim == lead.ndim - 1:
+        yield tensors
+        return
+    size, axis = lead.shape[dim], dim - lead.ndim
+    step = max(1, size * BLOCK // lead.numel())
+    for start in range(0, size, step):
+        count = min(step, size - start)
+        cut = [t.narrow(axis, start, count) if t.ndim >= -axis and t.shape[axis] == size else t for t in tensors]
+        yield from _blocks(cut, dim + 1)
+
+
+def _prepare(call: Call) -> Run:
+    form: Rotation = call.form
+    geometry, rotated = form.geometry, form.geometry.rotated
+    inputs = picker([call.path_of(x) for x in form.inputs])
+    tables = picker([call.path_of(table) for table in (form.cos, form.sin)])
+    index_at = None if form.index is None else call.path_of(form.index)[0]
+    offset_at = call.op.parameters.index("offset")
+    layouts = [(y.shape, y.stride()) if isinstance(y, Blank) else None for y in form.outputs]
+    partial = rotated < form.inputs[0].shape[-1]
+
+    def run(*args: Any) -> Any:
+        results = []
+        index = None if index_at is None else args[index_at]
+        cos, sin = _rows(geometry, args[0], *tables(args), index, args[offset_at])  # type: ignore[call-arg]
+        for x, layout in zip(inputs(args), layouts):
+            y = x.new_empty_strided(*layout) if layout else x
+            results.append(y)
+            if partial:
+                if layout:
+                    y[..., rotated:] = x[..., rotated:]
+                x, y = x[..., :rotated], y[..., :rotated]
+            for block in _blocks([y, x, cos, sin]):
+                _rotate_into(geometry, *block, aliased=not layout)  # type: ignore[misc]
+        return as_result(results)
+
+    return run
+
+
+on_cpu = Planner(_prepare, declines=lambda call: None if call.device.type == "cpu" else "tuned for CPUs")

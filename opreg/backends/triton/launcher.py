@@ -1,0 +1,109 @@
+"""Compiling and launching Triton kernels."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg import torch_private
+from opreg.accelerator import triton_interprets
+from opreg.backends import schedule
+from opreg.backends.schedule import Live, Replay, Schedule
+from opreg.backends.triton import triton_private
+from opreg.contract import Blank
+from opreg.dispatch.code import Code
+from opreg.errors import BrokenBackendError
+
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.bool: "*i1",
+    torch.uint8: "*u8",
+    torch.int8: "*i8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+class Variant(NamedTuple):
+    """All that one compilation depends on. Integers are 64-bit and never specialised, so sizes compile nothing."""
+
+    kernel: Any
+    live: tuple[tuple[str, bool], ...]  # each one's type, and whether it is an aligned pointer
+    integers: int
+    floats: int
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    asserts: bool
+
+    def compile(self, target: Any = None) -> Any:
+        names = triton_private.parameter_names(self.kernel)
+        kinds = [kind for kind, _ in self.live] + ["i64"] * self.integers + ["fp32"] * self.floats
+        types = dict(zip(names, kinds + ["constexpr"] * len(self.constants), strict=True))
+        constants = {name: None for name, kind in types.items() if kind == "constexpr"} | dict(self.constants)
+        aligned = [name for name, (_, is_aligned) in zip(names, self.live) if is_aligned]
+        # Without fusion the compiler joins no multiply and add on its own, so all variants round alike.
+        options = {"num_warps": self.warps, "enable_fp_fusion": False, "debug": self.asserts, "sanitize_overflow": False}
+        return triton_private.compile_kernel(self.kernel, types, constants, aligned, options, target)
+
+
+class Launch(NamedTuple):
+    """A launch of `kernel`, whose parameters are `live`, `integers`, `floats` and `constants`, in that order."""
+
+    kernel: Any
+    constants: dict[str, Any]
+    blocks: int
+    warps: int
+    live: Sequence[Live]
+    integers: Sequence[int]
+    floats: Sequence[float] = ()
+    asserts: bool = False  # keep the kernel's `tl.device_assert`
+
+    def variant(self) -> Variant:
+        live = tuple(map(_describe, self.live))
+        constants = tuple(self.constants.items())
+        return Variant(self.kernel, live, len(self.integers), len(self.floats), constants, self.warps, self.asserts)
+
+    def emit(self, code: Code, device: torch.device, values: Sequence[str]) -> None:
+        arguments, fixed = f"{', '.join(values)}, *$fixed", (*self.integers, *self.floats)
+        if triton_private.is_interpreted(self.kernel):
+            kernel = self.kernel[(self.blocks,)]
+            code.add(f"$kernel({arguments}, **$constants)", kernel=kernel, fixed=fixed, constants=self.constants)
+            return
+        code.add(
+            triton_private.LAUNCH.format(arguments=arguments),
+            **_load(self.variant(), device.index)[1],
+            blocks=self.blocks,
+            stream=torch_private.current_stream,
+            device=device.index,
+            fixed=(*fixed, *self.constants.values()),  # the launcher skips constants, but counts them
+        )
+
+
+def _describe(item: Live) -> tuple[str, bool]:
+    if type(item) is Blank:
+        return _POINTERS[item.dtype], True
+    if isinstance(item, Tensor):
+        return _POINTERS[item.dtype], item.data_ptr() % 16 == 0
+    return "constexpr" if item is None else "i64", False
+
+
+# Never evicted, because a captured graph may hold the function. Constants come in few classes, which bounds this.
+@cache
+def _load(variant: Variant, device: int) -> tuple[Any, dict[str, Any]]:
+    try:
+        compiled = variant.compile()
+        return compiled, triton_private.launch_values(compiled)
+    except Exception as error:  # Triton, its C compiler and its assembler each raise their own
+        raise BrokenBackendError(
+            f"Triton could not build {variant.kernel.__name__}: {error!r} (it needs a C compiler, Python's headers, "
+            "a writable TRITON_CACHE_DIR and a GPU that it supports)"
+        ) from error
+
+
+def register(ops: Iterable[Any], plan: Schedule, **rules: Any) -> None:
+    schedule.register("triton", ops, Replay(plan, by_pointer=not triton_interprets()), **rules)

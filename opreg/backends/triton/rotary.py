@@ -1,0 +1,158 @@
+"""Rotary embedding of q and k, forward or transposed.
+
+A program rotates a tile of tokens, heads and pairs. Further programs copy the channels past the rotary width.
+"""
+
+from math import gcd
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from opreg.accelerator import Gpu
+from opreg.backends.schedule import Argument, access_width, ceil_div, ceil_pow2
+from opreg.backends.triton.common import locate, multiple
+from opreg.backends.triton.launcher import Launch, register
+from opreg.forms.rotary import Rotation
+from opreg.ops.rotary import OPS
+
+TILE_PAIRS = 1024
+WARPS = 4
+
+
+@triton.jit
+def _load_pairs(
+    base: tensor, row: tensor, step: tensor, live: tensor, first: tensor, pairs: tensor,
+    RUN: constexpr, PAIRS: constexpr, INTERLEAVED: constexpr,
+) -> tuple[tensor, tensor]:  # fmt: skip
+    """The first and the second channels of the pairs `first .. first + PAIRS`."""
+    if INTERLEAVED:
+        column = 2 * first + tl.arange(0, 2 * PAIRS)[None, None, :]
+        both = tl.load(locate(base, row, column, step, RUN), live & (column < 2 * pairs))
+        a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], PAIRS, 2)))
+    else:
+        column = first + tl.arange(0, PAIRS)[None, None, :]
+        a = tl.load(locate(base, row, column, step, RUN), live & (column < pairs))
+        b = tl.load(locate(base, row, column + pairs, step, RUN), live & (column < pairs))
+    return a.to(tl.float32), b.to(tl.float32)
+
+
+@triton.jit
+def _load_table(
+    base: tensor, row: tensor, step: tensor, live: tensor, first: tensor, pairs: tensor,
+    RUN: constexpr, PAIRS: constexpr, INTERLEAVED: constexpr, PER_CHANNEL: constexpr,
+) -> tuple[tensor, tensor]:  # fmt: skip
+    if PER_CHANNEL:
+        a, b = _load_pairs(base, row, step, live, first, pairs, RUN, PAIRS, INTERLEAVED)
+    else:
+        column = first + tl.arange(0, PAIRS)[None, None, :]
+        a = tl.load(locate(base, row, column, step, RUN), live & (column < pairs)).to(tl.float32)
+        b = a
+    return a, b
+
+
+@triton.jit
+def rotary(
+    q: tensor, k: tensor, q_out: tensor, k_out: tensor, cos: tensor, sin: tensor, index: tensor, offset: tensor,
+    q_b: tensor, q_s: tensor, q_h: tensor, q_d: tensor, k_b: tensor, k_s: tensor, k_h: tensor, k_d: tensor,
+    qo_b: tensor, qo_s: tensor, qo_h: tensor, qo_d: tensor, ko_b: tensor, ko_s: tensor, ko_h: tensor, ko_d: tensor,
+    cos_b: tensor, cos_s: tensor, cos_h: tensor, cos_d: tensor,
+    sin_b: tensor, sin_s: tensor, sin_h: tensor, sin_d: tensor,
+    q_heads: tensor, k_heads: tensor, index_b: tensor, index_s: tensor, token_step: tensor, table_rows: tensor,
+    tokens: tensor, length: tensor, pairs: tensor, channels: tensor, groups: tensor, chunks: tensor,
+    TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, RUN: constexpr,
+    X_RUN: constexpr, Y_RUN: constexpr, TABLE_RUN: constexpr,
+    INTERLEAVED: constexpr, PER_CHANNEL: constexpr, TRANSPOSED: constexpr, COPIES: constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    chunks, groups = tl.cast(chunks, tl.int32), tl.cast(groups, tl.int32)
+    first, group = (program % chunks).to(tl.int64) * PAIRS, (program // chunks % groups).to(tl.int64)
+    token = (program // chunks // groups).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    b, s = token // length, token % length
+    pairs, channels = multiple(pairs, RUN), multiple(channels, RUN)
+
+    q_groups = (q_heads + HEADS - 1) // HEADS
+    is_q = group < q_groups
+    head = tl.where(is_q, group, group - q_groups) * HEADS + tl.arange(0, HEADS)[None, :, None]
+    live = (token < tokens) & (head < tl.where(is_q, q_heads, k_heads))
+    x_row = b * tl.where(is_q, q_b, k_b) + s * tl.where(is_q, q_s, k_s) + head * tl.where(is_q, q_h, k_h)
+    y_row = b * tl.where(is_q, qo_b, ko_b) + s * tl.where(is_q, qo_s, ko_s) + head * tl.where(is_q, qo_h, ko_h)
+    x_step, y_step = tl.where(is_q, q_d, k_d), tl.where(is_q, qo_d, ko_d)
+    if is_q:
+        x, y = q, q_out
+    else:
+        x, y = k, k_out
+
+    if COPIES and first >= pairs:
+        rest = 2 * (first - (pairs + PAIRS - 1) // PAIRS * PAIRS + pairs) + tl.arange(0, 2 * PAIRS)[None, None, :]
+        kept = tl.load(locate(x, x_row, rest, x_step, X_RUN), live & (rest < channels))
+        tl.store(locate(y, y_row, rest, y_step, Y_RUN), kept, live & (rest < channels))
+        return
+
+    x_a, x_b = _load_pairs(x, x_row, x_step, live, first, pairs, X_RUN, PAIRS, INTERLEAVED)
+    row = s * token_step + offset
+    if index is not None:
+        row += tl.load(index + b * index_b + s * index_s + 0 * head, live, 0)
+        tl.device_assert(((row >= 0) & (row < table_rows)) | ~live, "rotary_emb: a position is outside the table")
+    # Each head reads the tables for itself, from the L1. Sharing them would go through shared memory and barriers.
+    cos_row, sin_row = b * cos_b + row * cos_s + head * cos_h, b * sin_b + row * sin_s + head * sin_h
+    cos_1, cos_2 = _load_table(cos, cos_row, cos_d, live, first, pairs, TABLE_RUN, PAIRS, INTERLEAVED, PER_CHANNEL)
+    sin_1, sin_2 = _load_table(sin, sin_row, sin_d, live, first, pairs, TABLE_RUN, PAIRS, INTERLEAVED, PER_CHANNEL)
+    if TRANSPOSED:
+        sin_1, sin_2 = -sin_2, -sin_1
+    y_a = tl.fma(x_a, cos_1, -(x_b * sin_1))
+    y_b = tl.fma(x_b, cos_2, x_a * sin_2)
+
+    if INTERLEAVED:
+        column = 2 * first + tl.arange(0, 2 * PAIRS)[None, None, :]
+        tl.store(locate(y, y_row, column, y_step, Y_RUN), tl.interleave(y_a, y_b), live & (column < 2 * pairs))
+    else:
+        column = first + tl.arange(0, PAIRS)[None, None, :]
+        tl.store(locate(y, y_row, column, y_step, Y_RUN), y_a, live & (column < pairs))
+        tl.store(locate(y, y_row, column + pairs, y_step, Y_RUN), y_b, live & (column < pairs))
+
+
+def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
+    geometry, cos, sin = form.geometry, form.cos, form.sin
+    (q, k), (q_out, k_out) = (form.inputs * 2)[:2], (form.outputs * 2)[:2]
+    batch, length, q_heads, channels = geometry.bshd(q.shape, 1)
+    k_heads = geometry.bshd(k.shape, 1)[2] if len(form.inputs) == 2 else 0
+    pairs = geometry.rotated // 2
+    copies = geometry.rotated < channels and q_out is not q
+    from_q, from_k, to_q, to_k = map(form.strides, (q, k, q_out, k_out))
+    from_cos, from_sin = form.table_strides(cos), form.table_strides(sin)
+
+    tile_pairs = min(max(ceil_pow2(pairs), 16), 256)
+    tile_heads = min(8 if q_heads + k_heads > 4 else 2, TILE_PAIRS // tile_pairs)
+    tile_tokens = TILE_PAIRS // (tile_pairs * tile_heads)
+    groups = ceil_div(q_heads, tile_heads) + ceil_div(k_heads, tile_heads)
+    chunks = ceil_div(pairs, tile_pairs) + (ceil_div(channels - 2 * pairs, 2 * tile_pairs) if copies else 0)
+    run = gcd(pairs, channels if copies else 0, 16 // q.element_size())
+
+    def shared_run(*operands: tuple) -> int:
+        return min(min(access_width(*operand), run) if operand[1][3] == 1 else 0 for operand in operands)
+
+    constants = {
+        "TOKENS": tile_tokens,
+        "HEADS": tile_heads,
+        "PAIRS": tile_pairs,
+        "RUN": run,
+        "X_RUN": shared_run((q, from_q), (k, from_k)),
+        "Y_RUN": shared_run((q_out, to_q), (k_out, to_k)),
+        "TABLE_RUN": shared_run((cos, from_cos), (sin, from_sin)),
+        "INTERLEAVED": geometry.interleaved,
+        "PER_CHANNEL": geometry.per_channel,
+        "TRANSPOSED": geometry.transposed,
+        "COPIES": copies,
+    }
+    live = (q, k, q_out, k_out, cos, sin, form.index, Argument("offset") if form.index is None else 0)
+    integers = (
+        *(*from_q, *from_k, *to_q, *to_k, *from_cos, *from_sin, q_heads, k_heads),
+        *(*form.index_strides(), int(not geometry.gathers), cos.shape[0]),
+        *(batch * length, length, pairs, channels, groups, chunks),
+    )
+    blocks = ceil_div(batch * length, tile_tokens) * groups * chunks
+    return [Launch(rotary, constants, blocks, WARPS, live, integers, asserts=form.index is not None)]
+
+
+register(OPS, schedule)

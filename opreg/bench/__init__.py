@@ -1,0 +1,1 @@
+"""The benchmark runner behind `opreg bench`. It verifies each contender, then times it beside a baseline."""

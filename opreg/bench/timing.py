@@ -1,0 +1,70 @@
+"""Clocks. Every result is in microseconds for one call."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+
+ROUNDS = 7
+CALLS = 2000
+ROUND_SECONDS = (0.01, 0.05)  # on a CPU and on a GPU: slow work makes fewer calls
+GRAPH_REPLAYS = 9
+
+
+def wall_times(works: Mapping[str, Sequence[Work]], device: torch.device, between: Work | None = None) -> dict[str, float]:
+    """Back-to-back calls and one synchronisation, as the median of rounds.
+
+    Contenders take turns within each round, so that a drifting clock moves them all alike. One with a single piece of
+    work repeats it. One with several runs each once a round, after `between`.
+    """
+    finish = torch.get_device_module(device).synchronize
+
+    def timed(calls: Sequence[Work]) -> float:
+        finish()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        finish()
+        return (time.perf_counter() - start) / len(calls)
+
+    batches = dict(works)
+    for name, calls in works.items():
+        timed(calls)
+        if len(calls) == 1:
+            count = max(1, min(CALLS, int(ROUND_SECONDS[device.type == "cuda"] / timed([*calls] * 3))))
+            batches[name] = [*calls] * count
+    rounds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(ROUNDS):
+        for name, calls in batches.items():
+            if between:
+                between()
+            rounds[name].append(timed(calls))
+    return {name: 1e6 * median(seconds) for name, seconds in rounds.items()}
+
+
+def device_time(calls: Sequence[Work]) -> float:
+    """The median replay of one CUDA graph of all `calls`. Each has its own inputs and outputs, to defeat the L2."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()
+        # `torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than the timing.
+        graph.capture_begin()
+        try:
+            kept = [call() for call in calls]
+        finally:
+            graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(GRAPH_REPLAYS + 1)]
+        graph.replay()
+        graph.replay()
+        for event in events:
+            event.record()
+            graph.replay()
+    stream.synchronize()
+    del kept
+    return 1e3 * median(start.elapsed_time(end) for start, end in pairwise(events)) / len(calls)

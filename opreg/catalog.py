@@ -1,0 +1,149 @@
+"""The table of ops, and what each one is made of."""
+
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opreg.contract import Form, Gradient
+from opreg.errors import unknown
+
+if TYPE_CHECKING:
+    from opreg.dispatch.call import Call
+
+# Takes all of an op's arguments by position, and returns its result.
+Run = Callable[..., Any]
+
+# The built-in backends and their priorities. An op with no "torch" kernel runs its fallback there.
+BUILT_IN = {"cuda": 20, "triton": 10, "torch": 0}
+
+
+def _never(call: "Call") -> None:
+    return None
+
+
+class Planner(NamedTuple):
+    """A kernel that does its host work once for each kind of call, not on every call."""
+
+    prepare: Callable[["Call"], Run]  # the result must keep none of the call's tensors alive
+    declines: Callable[["Call"], str | None] = _never
+    slower: Callable[["Call"], str | None] = _never  # a reason that counts only when the choice is automatic
+
+
+class Kernel(NamedTuple):
+    """One backend's implementation of one op."""
+
+    body: Run | Planner
+    supports: Run | None
+    priority: float | None
+    module: str  # importing it registers the kernel
+
+
+class Definition:
+    """Everything known about one op. `opreg.define` says what the parts mean."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        check: Callable[..., Form] | None,
+        gradient: Gradient | None,
+        sharding: Callable[..., Any] | None,
+        beats_inductor: Callable[["Call"], bool] | None,
+        new_entry: Callable[["Definition", str | None], Any],
+    ) -> None:
+        self.name = name
+        self.function = function
+        self.check = check
+        self.gradient = gradient
+        self.sharding = sharding
+        self.beats_inductor = beats_inductor
+        self.signature = inspect.signature(function)
+        self.parameters = tuple(self.signature.parameters)
+        self.keywords = tuple(p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY)
+        self.fallback = self.by_position(function)
+        package, _, module = (function.__module__ or "").rpartition(".")
+        self.family = module if package == "opreg.ops" else None
+        self.kernels: dict[str, Kernel] = {}
+        self.broken: dict[str, str] = {}  # backend -> why its kernel failed to build
+        self.entries: dict[str | None, Any] = {}  # request -> the function that users call
+        self._new_entry = new_entry
+
+    def entry(self, request: str | None) -> Any:
+        """The one function that runs the op under `request`, or under the user's preference if that is None."""
+        return self.entries.get(request) or self.entries.setdefault(request, self._new_entry(self, request))
+
+    def run(self, request: str | None, args: tuple[Any, ...]) -> Any:
+        """Call the op as a user would, with the arguments by position."""
+        return self.by_position(self.entry(request))(*args)
+
+    def by_position(self, function: Callable[..., Any]) -> Run:
+        """Adapt a function with the op's signature to take every argument by position."""
+        keywords, count = self.keywords, len(self.parameters) - len(self.keywords)
+        if not keywords:
+            return function
+        return lambda *args: function(*args[:count], **dict(zip(keywords, args[count:])))
+
+    def positional(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """All of a call's arguments by position, defaults included."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def kernel(self, backend: str) -> Kernel | None:
+        """The op's kernel for `backend`. Built-in ones register when their module is first needed."""
+        if backend not in self.kernels and backend in BUILT_IN and self.family:
+            _import_family(backend, self.family)
+        return self.kernels.get(backend)
+
+    def priorities(self) -> dict[str, float | None]:
+        """Every backend that may have a kernel for this op, with its priority. Nothing is imported."""
+        return {**BUILT_IN, **{name: kernel.priority for name, kernel in self.kernels.items()}, "torch": 0}
+
+
+OPS: dict[str, Definition] = {}
+_imported: set[tuple[str, str]] = set()
+
+
+def _import_family(backend: str, family: str) -> None:
+    if (backend, family) not in _imported:
+        module = f"opreg.backends.{backend}.{family}"
+        if find_spec(module):
+            import_module(module)
+        _imported.add((backend, family))
+
+
+def public_names() -> list[str]:
+    return sorted(name for name in OPS if not name.startswith("_"))
+
+
+def backend_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *(name for op in OPS.values() for name in op.kernels)]))
+
+
+def tidy(kind: str, name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{kind} names are strings, but got {type(name).__name__}")
+    return name.strip().lower()
+
+
+def find(name: str, where: str = "") -> Definition:
+    name = tidy("op", name)
+    if name not in OPS:
+        raise unknown("op", name, public_names(), where)
+    return OPS[name]
+
+
+def find_backend(name: str, where: str = "") -> str:
+    name = tidy("backend", name)
+    if name not in BUILT_IN and name not in backend_names():
+        raise unknown("backend", name, backend_names(), where)
+    return name
+
+
+def forget_plans() -> None:
+    """Make every later call choose its backend afresh."""
+    for op in list(OPS.values()):
+        for entry in list(op.entries.values()):
+            entry.plans.clear()

@@ -1,0 +1,141 @@
+"""What an op states about itself, the same for every backend: its arguments, outputs and gradient."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Blank(NamedTuple):
+    """A dense tensor that is yet to be allocated: an output, or a kernel's workspace."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None  # its dimensions from outermost to innermost; None is contiguous
+
+    def stride(self) -> tuple[int, ...]:
+        strides, step = [0] * len(self.shape), 1
+        for dim in reversed(self.order or range(len(self.shape))):
+            strides[dim] = step
+            step *= self.shape[dim] or 1
+        return tuple(strides)
+
+    def allocate(self, device: torch.device | str) -> Tensor:
+        order = self.order or tuple(range(len(self.shape)))
+        return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """`tensor` with this blank's strides, copied only if it has others."""
+        if self.order is None:
+            return tensor.contiguous()
+        inverse = [self.order.index(dim) for dim in range(len(self.order))]
+        return tensor.permute(self.order).contiguous().permute(inverse)
+
+
+def like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Blank:
+    """A blank with the last dimension innermost, and the others in the order that they have in `x`'s memory."""
+    shape = tuple(x.shape) if width is None else (*x.shape[:-1], width)
+    return Blank(shape, dtype or x.dtype, None if x.ndim < 3 or x.is_contiguous() else _memory_order(x))
+
+
+def _memory_order(x: Tensor) -> tuple[int, ...] | None:
+    # An insertion sort, because Dynamo cannot trace `sorted` over symbolic strides.
+    shape, strides = x.shape, x.stride()
+    places = [dim for dim in range(x.ndim - 1) if shape[dim] != 1 and strides[dim] != 0]
+    outermost_first: list[int] = []
+    for dim in places:
+        at = len(outermost_first)
+        while at and strides[outermost_first[at - 1]] < strides[dim]:
+            at -= 1
+        outermost_first.insert(at, dim)
+    if outermost_first == places:
+        return None
+    return tuple(outermost_first[places.index(dim)] if dim in places else dim for dim in range(x.ndim))
+
+
+@dataclass
+class Form:
+    """A checked call in canonical form. Each family of ops extends it with what its kernels need.
+
+    `outputs` has an entry for each result: a `Blank` for a new tensor, the argument itself for one that
+    `inplace=` or `out=` writes, None for one that is absent. A single result is returned bare.
+    """
+
+    outputs: tuple[Any, ...]
+
+    def free_integers(self) -> dict[str, tuple[int, int]]:
+        """The int arguments that may change without a new plan, each with its lowest and highest value."""
+        return {}
+
+    def indices(self) -> tuple[Tensor, int, str] | None:
+        """An argument whose values must lie between 0 and a bound, that bound, and what sets it."""
+        return None
+
+    def may_overwrite(self) -> tuple[Tensor, ...]:
+        """The arguments that `out=` may coincide with, element for element."""
+        return ()
+
+
+class Gradient(NamedTuple):
+    """An op's backward: `formula` returns a gradient, or None, for each argument named in `of`.
+
+    The formula's parameter names say what the forward saves. Each is one of the op's arguments, or:
+
+    - `grads`: the incoming gradients, a tuple with one for each result;
+    - `needs`: a tuple that says which of `of` need a gradient;
+    - `output`: the op's last result;
+    - `on`: `on(other_op)` is that op on the backend that ran forward, or on its fallback.
+
+    If an argument outside `of` needs a gradient, all gradients come from the op's fallback instead.
+    """
+
+    of: tuple[str, ...]
+    formula: Callable[..., Sequence[Tensor | None]]
+
+
+class Expect(NamedTuple):
+    """Argument checks whose errors name the op, the argument, what was expected and what came."""
+
+    op: str
+
+    def value(self, name: str, expected: str, actual: str) -> ValueError:
+        return ValueError(f"{self.op}: {name} must {expected}, but {actual}")
+
+    def kind(self, name: str, expected: str, actual: Any) -> TypeError:
+        came = f"a {actual.dtype} tensor" if isinstance(actual, Tensor) else type(actual).__name__
+        return TypeError(f"{self.op}: {name} must be {expected}, but got {came}")
+
+    def floating(self, name: str, tensor: Any) -> None:
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            raise self.kind(name, "a floating-point tensor", tensor)
+
+    def indices(self, name: str, tensor: Any) -> None:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+            raise self.kind(name, "an int32 or int64 tensor", tensor)
+
+    def same_dtype(self, name: str, tensor: Any, other_name: str, other: Tensor) -> None:
+        if not isinstance(tensor, Tensor) or tensor.dtype != other.dtype:
+            raise self.kind(name, f"a {other.dtype} tensor like {other_name}", tensor)
+
+    def shape(self, name: str, tensor: Tensor, *shapes: Sequence[int]) -> None:
+        for shape in shapes:
+            if tensor.ndim == len(shape) and all(a == b for a, b in zip(tensor.shape, shape)):
+                return
+        allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise self.value(name, f"have shape {allowed}", f"has {list(tensor.shape)}")
+
+    def flag(self, name: str, value: Any) -> None:
+        if not isinstance(value, bool):
+            raise self.kind(name, "True or False", value)
+
+    def integer(self, name: str, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+            raise self.kind(name, "an int", value)
+
+    def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> None:
+        if not isinstance(value, str) or value not in choices:
+            raise self.value(name, f"be one of {', '.join(map(repr, choices))}", f"is {value!r}")

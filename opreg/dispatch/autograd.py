@@ -1,0 +1,112 @@
+"""One autograd function for every op and backend."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg import torch_private
+from opreg.catalog import OPS, Definition, Run
+from opreg.dispatch.call import Call, Path, as_tuple, picker, replace
+from opreg.preference import Request
+
+
+class _Recipe(NamedTuple):
+    run: Run
+    to_save: Callable[[Sequence[Any]], Sequence[Tensor]]
+    to_keep: Callable[[Sequence[Any]], Sequence[Any]]  # the arguments that hold no tensor
+    saves_output: bool
+    backward: Callable[..., Sequence[Tensor | None]]  # (kept, saved, grads) -> a gradient for each input
+
+
+class OpregKernel(torch.autograd.Function):
+    """Autograd sees only the inputs that need a gradient. The kernel gets its arguments beside them."""
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[_Recipe, tuple[Any, ...]], *inputs: Tensor) -> Any:
+        recipe, args = job
+        result = recipe.run(*args)
+        if recipe.saves_output:
+            ctx.save_for_backward(*recipe.to_save(args), as_tuple(result)[-1])
+        else:
+            ctx.save_for_backward(*recipe.to_save(args))
+        ctx.job = recipe.backward, recipe.to_keep(args)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        backward, kept = ctx.job
+        return None, *backward(kept, ctx.saved_tensors, grads)
+
+
+_apply = torch_private.bare_apply(OpregKernel)
+
+
+def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
+    """`run`, with its results joined to the autograd graph. Its backward runs on `backends`."""
+    op = call.op
+    inputs = [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
+    declared = op.gradient is not None and all(op.parameters[path[0]] in op.gradient.of for path in inputs)
+    reads = _parameters(op.gradient.formula) if op.gradient and declared else op.parameters
+    saved = [path for path in call.paths if op.parameters[path[0]] in reads]
+    holders = {path[0] for path in call.paths}
+    kept = [(i,) for i in range(len(call.args)) if i not in holders]
+    skeleton = replace(call.args, call.paths, [None] * len(call.paths))
+    gradients = _declared(op, inputs, backends) if declared else _derived(op, inputs, call.device.type)
+
+    def backward(values: Sequence[Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
+        return gradients(replace(skeleton, kept + saved, (*values, *tensors)), tensors, grads)
+
+    recipe = _Recipe(run, picker(saved), picker(kept), declared and "output" in reads, backward)
+    differentiable = picker(inputs)
+    return lambda *args: _apply((recipe, args), *differentiable(args))
+
+
+@cache
+def _parameters(formula: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(formula).parameters)
+
+
+def _declared(op: Definition, inputs: list[Path], backends: tuple[str, ...]) -> Callable[..., Any]:
+    """Gradients from the op's own formula."""
+    assert op.gradient
+    of, formula = op.gradient
+    wanted = [(of.index(op.parameters[path[0]]), *path[1:]) for path in inputs]
+    needs = tuple(any(path[0] == i for path in wanted) for i in range(len(of)))
+    names = (*op.parameters, "grads", "needs", "output", "on")
+    pick_arguments = picker([(names.index(name),) for name in _parameters(formula)])
+    pick_gradients = picker(wanted)
+    request = str(Request(backends, "ignore"))
+
+    def on(other: Any) -> Any:
+        return OPS[other.name].entry(request)
+
+    def gradients(args: list[Any], saved: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
+        return pick_gradients(formula(*pick_arguments((*args, grads, needs, saved[-1] if saved else None, on))))
+
+    return gradients
+
+
+def _derived(op: Definition, inputs: list[Path], device_type: str) -> Callable[..., Any]:
+    """Gradients from running the fallback again, under the forward's autocast, and differentiating it."""
+    pick = picker(inputs)
+    autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    dtype = torch.get_autocast_dtype(device_type) if autocast else None
+
+    def gradients(args: list[Any], saved: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
+        higher_order = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # A view for each place: differentiation stops there, and a tensor passed twice gets both parts.
+            views = [tensor.view_as(tensor) for tensor in pick(args)]
+            fallback = torch.autocast(device_type, dtype)(op.fallback) if autocast else op.fallback
+            results = as_tuple(fallback(*replace(args, inputs, views)))
+        live = [(result, grad) for result, grad in zip(results, grads) if result is not None and result.requires_grad]
+        if not live:
+            return [None] * len(views)
+        outputs, incoming = zip(*live)
+        return torch.autograd.grad(outputs, views, incoming, create_graph=higher_order, allow_unused=True)
+
+    return gradients

@@ -1,0 +1,137 @@
+"""Choosing a backend: who is asked, in what order, and what happens when they decline."""
+
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from opreg.accelerator import get_accelerator, triton_interprets
+from opreg.catalog import Planner, Run
+from opreg.dispatch.call import Call
+from opreg.errors import BrokenBackendError, FallbackWarning, UnsupportedError
+from opreg.preference import AUTO, Request
+
+
+class Explanation(NamedTuple):
+    """Which backend a call would run on, and the reason of each that was passed over."""
+
+    op: str
+    backend: str | None  # None if the call would raise UnsupportedError
+    declined: dict[str, str]
+    note: str = ""
+
+    def __str__(self) -> str:
+        rows = [(name, f"declined: {reason}") for name, reason in self.declined.items()]
+        rows.append((self.backend, "runs") if self.backend else ("", "raises UnsupportedError"))
+        width = max(len(name) for name, _ in rows)
+        lines = [f"  {name:{width}}  {verdict}" for name, verdict in rows]
+        return "\n".join([f"{self.op}: {self.note}" if self.note else self.op, *lines])
+
+    __repr__ = __str__
+
+
+class Choice:
+    """Asks the backends in `request` about `call`, and keeps their answers."""
+
+    def __init__(self, call: Call, request: Request) -> None:
+        self.call = call
+        self.request = request
+        self.declined: dict[str, str] = {}
+        self.verdicts: list[tuple[Run, Any]] = []  # each `supports` that was asked, with its answer
+        self._faults: list[str] = []  # what the user must hear about, because it should have worked
+
+    def prepare(self) -> tuple[str, Run | None, bool]:
+        """The chosen backend, its kernel (None for the fallback), and whether that is a planner's."""
+        op = self.call.op
+        while True:
+            backend = self._first_to_accept()
+            self._report(backend)
+            backend = backend or "torch"
+            kernel = op.kernel(backend)
+            if kernel is None:
+                return backend, None, False
+            if not isinstance(kernel.body, Planner):
+                return backend, kernel.body, False
+            if backend == "torch" and kernel.body.declines(self.call):
+                return backend, None, False
+            try:
+                return backend, kernel.body.prepare(self.call), True
+            except BrokenBackendError as error:
+                op.broken[backend] = str(error)
+
+    def explain(self, note: str) -> Explanation:
+        backend = self._first_to_accept()
+        raises = self.request.otherwise == "raise" and (backend is None or self._faults)
+        return Explanation(self.call.op.name, None if raises else backend or "torch", self.declined, note)
+
+    def _first_to_accept(self) -> str | None:
+        for backend, by_name in self._candidates():
+            reason = None if backend == "torch" else self._ask(backend, by_name)
+            if reason is None:
+                return backend
+            self.declined[backend] = reason
+        return None
+
+    def _candidates(self) -> Iterator[tuple[str, bool]]:
+        for backend in self.request.backends:
+            if backend != AUTO:
+                yield backend, True
+                continue
+            # Among equal priorities, the latest to register comes first.
+            ranked = [item for item in self.call.op.priorities().items() if item[1] is not None]
+            for name, _ in reversed(sorted(ranked, key=lambda item: item[1] or 0)):  # noqa: C413
+                yield name, False
+
+    def _ask(self, backend: str, by_name: bool) -> str | None:
+        """Why `backend` will not run the call, or None if it will."""
+        call, op = self.call, self.call.op
+        built_in = backend in ("cuda", "triton")
+        if built_in and (op.family or backend in op.kernels) and (reason := self._unavailable(backend, by_name)):
+            return reason
+        kernel = op.kernel(backend)
+        if kernel is None:
+            return f"{op.name} has no {backend} kernel"
+        if backend in op.broken:
+            self._faults.append(f"{op.name}: the {backend} backend is broken: {op.broken[backend]}")
+            return op.broken[backend]
+        if kernel.supports:
+            reason = kernel.supports(*call.args)
+            if reason is not None and not isinstance(reason, str):
+                raise TypeError(
+                    f"{op.name}: `supports` of backend {backend!r} must return a reason to decline or None, "
+                    f"but returned {reason!r}"
+                )
+            self.verdicts.append((kernel.supports, reason))
+            if reason is not None:
+                return reason
+        if isinstance(kernel.body, Planner):
+            return kernel.body.declines(call) or (None if by_name else kernel.body.slower(call))
+        return None
+
+    def _unavailable(self, backend: str, by_name: bool) -> str | None:
+        call = self.call
+        interpreted = backend == "triton" and triton_interprets()
+        if call.device.type != "cuda" and not (interpreted and by_name and call.device.type == "cpu"):
+            return f"{call.name_of(call.tensors[0])} is on {call.device.type}"
+        if interpreted and not by_name:
+            return "Triton's interpreter runs only when asked for by name"
+        status = get_accelerator(call.device).status(backend)
+        if status.broken:
+            self._faults.append(f"opreg's {backend} backend is broken: {status}")
+        return None if status.available else str(status)
+
+    def _report(self, backend: str | None) -> None:
+        messages = self._faults
+        if backend is None:
+            reasons = "; ".join(f"{name} declined: {reason}" for name, reason in self.declined.items())
+            messages = [f"{self.call.op.name}: {reasons}"]
+        if messages and self.request.otherwise == "raise":
+            raise UnsupportedError("; ".join(messages))
+        for message in messages if self.request.otherwise == "warn" else self._faults:
+            _warn_once(message)
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    # The caller's frame lies above this, _report, prepare, _plan, dispatch and the op.
+    warnings.warn(f"{message}. The next backend runs instead.", FallbackWarning, stacklevel=7)

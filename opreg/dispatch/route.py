@@ -1,0 +1,191 @@
+"""Every call that no plan matches: where it goes, and the plan that is made for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import catalog, preference, sharding, torch_private
+from opreg.catalog import Definition, Run
+from opreg.contract import Blank, Expect
+from opreg.dispatch import autograd, library, plans, writes
+from opreg.dispatch.call import PLAIN, Call, as_result, as_tuple
+from opreg.dispatch.choice import Choice, Explanation
+from opreg.errors import UnsupportedError
+from opreg.preference import AUTO, Request
+
+# Why a call does not go straight to a kernel. Only SHARDED and TRACED can still reach one.
+SHARDED = "DTensor inputs run on their local shards"
+TRACED = "a compiler or dispatch mode sees the call as a torch operator"
+TRANSFORMED = "torch.func, forward-mode AD and jit tracing take the fallback"
+UNUSUAL = "tensor subclasses and tensors without plain storage take the fallback"
+META = "meta tensors take the fallback"
+NO_PRIVATE_API = "this torch lacks something that kernels need"
+
+_watchers: list[list[tuple[str, str]]] = []
+
+
+def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
+    """Check the call and run it. `request` is None unless the op was pinned to a backend."""
+    call = Call(op, args)
+    detour = _detour(call)
+    if call.written:
+        writes.check_targets(call)
+    if detour is None:
+        return _plan(call, request)(*args)
+    if call.written:
+        return writes.by_copy(call, partial(_enter, request, op.name))(*args)
+    if detour is SHARDED:
+        return sharding.run(call, partial(_enter, request))
+    if detour is TRACED and (kept := _request_to_keep(call, request)):
+        return library.emit(call, kept)
+    if detour is NO_PRIVATE_API and not torch.compiler.is_compiling():
+        Choice(call, _resolve(op, request)).prepare()  # says which backends this has cost
+    return _arranged(op.name, op.fallback, _blanks(call))(*args)
+
+
+def _enter(request: str | None, name: str, args: tuple[Any, ...]) -> Any:
+    op = catalog.OPS[name]
+    return dispatch(op, request, args) if torch.compiler.is_dynamo_compiling() else op.run(request, args)
+
+
+def explain(op: Definition, request: str | None, /, *args: Any, **kwargs: Any) -> Explanation:
+    call = Call(op, op.positional(*args, **kwargs))
+    detour, asked = _detour(call), _resolve(op, request)
+    if detour in (TRANSFORMED, UNUSUAL, META):
+        return Explanation(op.name, "torch", {}, detour)
+    return Choice(call, asked).explain(detour or "")
+
+
+def _detour(call: Call) -> str | None:
+    """Why the call cannot be planned, or None. The first reason that applies wins."""
+    if torch_private.MISSING:
+        return NO_PRIVATE_API
+    if torch_private.functorch_active() or torch_private.in_dual_level() or torch.jit.is_tracing():
+        return TRANSFORMED
+    subclassed = [tensor for tensor in call.tensors if type(tensor) not in PLAIN]
+    if subclassed and any(sharding.is_dtensor(tensor) for tensor in subclassed):
+        return SHARDED
+    if torch.compiler.is_dynamo_compiling() or torch_private.dispatch_mode_count():
+        return TRACED if all(type(tensor) in torch_private.TRACING_TENSORS for tensor in subclassed) else UNUSUAL
+    if subclassed or not all(map(torch_private.has_plain_storage, call.tensors)):
+        return UNUSUAL
+    return META if call.tensors[0].is_meta else None
+
+
+def _resolve(op: Definition, request: str | None, preferred: str | None = None) -> Request:
+    return Request.parse(request) if request else preference.request_for(op.name, preferred or preference.current())
+
+
+def _plan(call: Call, request: str | None) -> Run:
+    """Choose a kernel for a plain eager call, and keep it for calls like this one."""
+    op, planned_under = call.op, "" if request else preference.current()
+    asked = _resolve(op, request, planned_under)
+    copying = writes.by_copy(call, partial(_enter, request, op.name)) if call.written else None
+    if copying and call.recording:
+        run = writes.checked(call, None, copying)
+        plans.store(call, request, planned_under, run, ())
+        return run
+
+    choice = Choice(call, asked)
+    backend, kernel, planned = choice.prepare()
+    run = kernel if kernel and planned else _arranged(op.name, kernel or op.fallback, _blanks(call))
+    if call.device.type == "cpu" and (indices := call.form.indices()):
+        run = _bounded(call, run, *indices)
+    if _watchers:
+        run = partial(_watched, op.name, backend, run)
+    if copying:
+        run = writes.checked(call, run if planned else None, copying)
+    elif kernel and call.recording:
+        run = autograd.recorded(call, run, (backend,))
+    plans.store(call, request, planned_under, run, choice.verdicts)
+    return run
+
+
+def _blanks(call: Call) -> list[Blank | None]:
+    return [output if isinstance(output, Blank) else None for output in call.form.outputs]
+
+
+def _arranged(name: str, function: Run, blanks: list[Blank | None]) -> Run:
+    """`function`, with the strides that the op states for its results."""
+
+    def run(*args: Any) -> Any:
+        result = function(*args)
+        if isinstance(result, Tensor):
+            return blanks[0].arrange(result) if blanks and blanks[0] else result.contiguous()
+        results = as_tuple(result)
+        if blanks:
+            return as_result([blank and blank.arrange(tensor) for blank, tensor in zip(blanks, results)])
+        if len(results) < 2 or not all(isinstance(tensor, Tensor) for tensor in results):
+            raise TypeError(f"{name}: an op returns a tensor or a tuple of several, but got {result!r}")
+        return tuple(tensor.contiguous() for tensor in results)
+
+    return run
+
+
+def _bounded(call: Call, run: Run, indices: Tensor, highest: int, meaning: str) -> Run:
+    """On a CPU, reading indices stalls nothing, so a bad one is an error before anything is written."""
+    (place,), expect, name = call.path_of(indices), Expect(call.op.name), call.name_of(indices)
+
+    def checked(*args: Any) -> Any:
+        for value in map(int, args[place].aminmax()):
+            if not 0 <= value <= highest:
+                raise expect.value(name, f"lie in 0 .. {highest}, {meaning}", f"holds {value}")
+        return run(*args)
+
+    return checked if indices.numel() else run
+
+
+def _request_to_keep(call: Call, request: str | None) -> str | None:
+    """The request that the op's torch operator should carry, or None to let the tracer see the fallback."""
+    op = call.op
+    first, text = _traced_request(op.name, request, "" if request else preference.current())
+    if first == AUTO:
+        if torch.compiler.is_compiling() and not text.endswith("ignore"):
+            keep = call.device.type == "cuda" and op.beats_inductor is not None and op.beats_inductor(call)
+        else:
+            keep = call.device.type == "cuda" or _has_outside_priority(op.name)
+        return text if keep and library.can_carry(call.args) else None
+    if first == "torch" or call.device.type == "meta":
+        return None
+    if not library.can_carry(call.args):
+        raise UnsupportedError(
+            f"{op.name}: a traced call can take only tensors, numbers, strings, dtypes, None and lists of them to "
+            f"the {first} backend. Use the torch backend for other arguments"
+        )
+    return text
+
+
+@torch_private.constant_when_traced
+def _traced_request(name: str, request: str | None, preferred: str) -> tuple[str, str]:
+    # The caller reads the preference, so that Dynamo guards on it and recompiles when it changes.
+    asked = _resolve(catalog.OPS[name], request, preferred)
+    return asked.backends[0], str(asked)
+
+
+@torch_private.constant_when_traced
+def _has_outside_priority(name: str) -> bool:
+    kernels = catalog.OPS[name].kernels
+    return any(kernel.priority is not None for backend, kernel in kernels.items() if backend not in catalog.BUILT_IN)
+
+
+@contextmanager
+def watch() -> Iterator[list[tuple[str, str]]]:
+    """Collect the (op, backend) of every kernel or fallback that a plan runs. Other calls pay nothing for it."""
+    served: list[tuple[str, str]] = []
+    _watchers.append(served)
+    catalog.forget_plans()
+    try:
+        yield served
+    finally:
+        _watchers[:] = [other for other in _watchers if other is not served]
+        catalog.forget_plans()
+
+
+def _watched(name: str, backend: str, run: Run, *args: Any) -> Any:
+    for served in _watchers:
+        served.append((name, backend))
+    return run(*args)

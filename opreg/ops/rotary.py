@@ -1,0 +1,150 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+from torch import Tensor
+
+from opreg.backends.torch.rotary import on_cpu, rotate
+from opreg.contract import Gradient
+from opreg.forms.rotary import Rotation, rotation
+from opreg.registry import define
+from opreg.sharding import Instead, Split, along
+
+
+def _check(x: Any, cos: Any, sin: Any, *options: Any) -> Rotation:
+    return rotation("rotary_emb", {"x": x}, cos, sin, *options)
+
+
+def _check_qk(q: Any, k: Any, cos: Any, sin: Any, *options: Any) -> Rotation:
+    return rotation("rotary_emb_qk", {"q": q, "k": k}, cos, sin, *options)
+
+
+def _check_backward(dq: Tensor, dk: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, *options: Any) -> Rotation:
+    grads = {"dq": dq} if dk is None else {"dq": dq, "dk": dk}
+    return rotation("_rotary_backward", grads, cos, sin, interleaved, False, *options, transposed=True)
+
+
+@define("_rotary_backward", check=_check_backward)
+def rotary_backward(
+    dq: Tensor,
+    dk: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    layout: str | None,
+    offset: int | Tensor,
+    positions: Tensor | None,
+    rotary_dim: int | None,
+) -> Any:
+    """The transposed rotation, of one gradient or two."""
+    return rotate(_check_backward(dq, dk, cos, sin, interleaved, layout, offset, positions, rotary_dim))
+
+
+def _gradient(
+    on: Any, grads: Any, cos: Any, sin: Any, interleaved: Any, layout: Any, offset: Any, positions: Any, rotary_dim: Any
+) -> Any:
+    dk = grads[1] if len(grads) == 2 else None
+    result = on(rotary_backward)(grads[0], dk, cos, sin, interleaved, layout, offset, positions, rotary_dim)
+    return (result,) if dk is None else result
+
+
+def _sharding(form: Rotation) -> Split:
+    """Independent along batch, sequence and heads. Each rank reads its own rows of a shared table."""
+    x, geometry = form.inputs[0], form.geometry
+    batch, token, _, _ = geometry.bshd(tuple(range(x.ndim)), None)
+
+    def labels(tensor: Tensor, dims: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return tuple(d if d is not None and size == x.shape[d] else None for d, size in zip(dims, tensor.shape))
+
+    table = labels(form.cos, (batch, token, None)) if form.cos.ndim > 2 else (None, None)
+    if form.cos.ndim == x.ndim:
+        table = along(form.cos, x, whole=1)
+    tensors = [*[(*range(x.ndim - 1), None)] * len(form.inputs), table, table]
+    if form.index is not None:
+        dims = (batch, token)[2 - form.index.ndim :] if geometry.gathers else (batch,)
+        tensors.append(labels(form.index, dims))
+
+    def localize(args: list[Any], starts: list[int]) -> list[Any]:
+        *rest, _, offset, positions, rotary_dim = args
+        if form.cos.ndim == 2 and positions is None and starts[token]:
+            offset = offset + starts[token]
+        # A shard's shape may be ambiguous where the whole was not.
+        return [*rest, "bhsd" if geometry.heads_first else "bshd", offset, positions, rotary_dim]
+
+    return Split(tensors, localize=localize)
+
+
+def _sharding_qk(q: Any, k: Any, *rest: Any) -> Split | Instead:
+    form = _check_qk(q, k, *rest)
+    if getattr(q, "placements", None) == getattr(k, "placements", None):
+        return _sharding(form)
+    return Instead([("rotary_emb", (q, *rest)), ("rotary_emb", (k, *rest))])
+
+
+@define("rotary_emb", check=_check, gradient=Gradient(("x",), _gradient), sharding=lambda *args: _sharding(_check(*args)))
+def rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    *,
+    layout: str | None = None,
+    offset: int | Tensor = 0,
+    positions: Tensor | None = None,
+    rotary_dim: int | None = None,
+) -> Tensor:
+    """Rotate pairs of `x`'s channels: (a, b) becomes (a·cos - b·sin, b·cos + a·sin).
+
+    The arithmetic is float32 (float64 for float64 `x`), rounded once. The result has `x`'s shape and dtype, and is
+    dense with its dimensions in `x`'s memory order and channels innermost.
+
+    Args:
+        x: `[B, S, H, D]`, `[B, H, S, D]`, or packed tokens `[T, H, D]`.
+        cos, sin: tables of any floating dtype, with any values and strides. Their shape is `[P, W]`; or
+            `[B or 1, S, W]` beside a 4-D `x`; or has `x`'s rank and broadcasts to it.
+        interleaved: pair channels (2i, 2i + 1). Otherwise the pairs are (i, i + R/2).
+        inplace: write the result to `x`, and return `x`.
+        layout: `"bshd"` or `"bhsd"`. None means bshd, but is refused if the table's length fits only bhsd.
+        offset: token s reads row `offset + s` of a `[P, W]` table. An int, or a `[B]` tensor.
+        positions: the row of a `[P, W]` table for each token: `[S]`, `[B or 1, S]` or `[T]`, int32 or int64.
+            A row outside the table is an error on a CPU, and a device-side assert on a GPU.
+        rotary_dim: R, the number of leading channels to rotate. The others pass through. The table has an entry
+            for each pair (W = R/2) or, as transformers' has, for each channel (W = R). Without `rotary_dim`,
+            W = D is per channel, and W = D/2 or a narrower `[P, W]` table is per pair.
+
+    Example:
+        >>> x, angles = torch.randn(2, 16, 8, 64), torch.randn(16, 32)
+        >>> opreg.ops.rotary_emb(x, angles.cos(), angles.sin()).shape
+        torch.Size([2, 16, 8, 64])
+    """
+    return rotate(_check(x, cos, sin, interleaved, False, layout, offset, positions, rotary_dim))
+
+
+@define("rotary_emb_qk", check=_check_qk, gradient=Gradient(("q", "k"), _gradient), sharding=_sharding_qk)
+def rotary_emb_qk(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    *,
+    layout: str | None = None,
+    offset: int | Tensor = 0,
+    positions: Tensor | None = None,
+    rotary_dim: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rotary_emb` of `q` and of `k` in one launch. They share a dtype, and may differ only in head count.
+
+    Example:
+        >>> q, k, angles = torch.randn(5, 8, 64), torch.randn(5, 2, 64), torch.randn(100, 32)
+        >>> positions = torch.tensor([0, 1, 2, 40, 41])
+        >>> q, k = opreg.ops.rotary_emb_qk(q, k, angles.cos(), angles.sin(), positions=positions)
+    """
+    return rotate(_check_qk(q, k, cos, sin, interleaved, False, layout, offset, positions, rotary_dim))
+
+
+OPS: tuple[Any, ...] = (rotary_emb, rotary_emb_qk, rotary_backward)
+for _op in OPS:
+    _op.register("torch")(on_cpu)

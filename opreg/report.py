@@ -1,0 +1,49 @@
+"""`opreg report`: the machine, the state of each backend, and which ops each one has."""
+
+import platform
+from importlib import metadata
+from importlib.util import find_spec
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import opreg
+from opreg import catalog
+from opreg.accelerator import get_accelerator
+
+
+def machine() -> dict[str, str]:
+    accelerator = get_accelerator()
+    facts = {"device": str(accelerator.device), "name": accelerator.name}
+    facts |= {"opreg": opreg.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for distribution in metadata.distributions():
+        if "triton" in distribution.name or distribution.name == "cuda-bindings":
+            facts[distribution.name] = distribution.version
+    return facts
+
+
+def has_kernel(op: catalog.Definition, backend: str) -> bool:
+    """Whether the op has a kernel for the backend, even if this machine cannot run it."""
+    if backend == "torch" or backend in op.kernels:
+        return True
+    return bool(op.family and backend in catalog.BUILT_IN and find_spec(f"opreg.backends.{backend}.{op.family}"))
+
+
+def run() -> int:
+    console, statuses = Console(markup=False, highlight=False), get_accelerator().backends()
+    facts = Table.grid(padding=(0, 2))
+    for name, value in machine().items():
+        facts.add_row(name, value)
+    backends = Table("backend", "state", "reason", "cure", box=box.SIMPLE_HEAD)
+    for name, status in statuses.items():
+        state = "available" if status.available else "broken" if status.broken else "unavailable"
+        backends.add_row(name, state, status.reason, status.cure)
+    names = catalog.backend_names()
+    ops = Table("op", *names, box=box.SIMPLE_HEAD)
+    for op in map(catalog.find, catalog.public_names()):
+        here = ["yes" if name not in statuses or statuses[name].available else "not here" for name in names]
+        ops.add_row(op.name, *[word if has_kernel(op, name) else "-" for name, word in zip(names, here)])
+    console.print(facts, backends, ops)
+    return 0

@@ -1,0 +1,127 @@
+"""Running ops on the local shards of DTensors.
+
+An op's `sharding` takes its arguments by position and returns a `Split`. That labels each dimension of each
+tensor, as einsum does, with a dimension of the first tensor that the op is independent along. Wherever the first
+tensor is sharded along a labelled dimension, each rank computes its part alone. Everything else is gathered.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg.dispatch.call import Call, as_result, as_tuple, find_tensors, replace
+
+# For each dimension of a tensor, the dimension of the first tensor that it runs along. None means that every
+# rank needs all of it.
+Labels = tuple[int | None, ...]
+
+
+class Split(NamedTuple):
+    """How one call divides among ranks."""
+
+    inputs: Sequence[Labels]  # for each tensor argument, in order
+    outputs: Sequence[Labels] | None = None  # None: every result is labelled like the first tensor
+    # Adjusts the local arguments, given where the first tensor's shard starts along each dimension.
+    localize: Callable[[list[Any], list[int]], Sequence[Any]] | None = None
+
+
+class Instead(NamedTuple):
+    """Calls, as (op name, arguments), whose results together are this call's."""
+
+    calls: Sequence[tuple[str, tuple[Any, ...]]]
+
+
+def along(tensor: Tensor, lead: Tensor, whole: int = 0) -> Labels:
+    """Labels for a tensor that broadcasts against `lead`, whose last `whole` dimensions cannot be divided."""
+    skipped = lead.ndim - tensor.ndim
+    return tuple(
+        dim if 0 <= dim < lead.ndim - whole and (size != 1 or lead.shape[dim] == 1) else None
+        for dim, size in enumerate(tensor.shape, skipped)
+    )
+
+
+def elementwise(*args: Any) -> Split:
+    """For an op that is independent along every dimension, and whose other tensors broadcast to the first."""
+    tensors = find_tensors(args)[1]
+    return Split([along(tensor, tensors[0]) for tensor in tensors])
+
+
+def rowwise(*args: Any) -> Split:
+    """Like `elementwise`, for an op that needs the whole of the last dimension."""
+    tensors = find_tensors(args)[1]
+    return Split([along(tensor, tensors[0], whole=1) for tensor in tensors])
+
+
+def is_dtensor(value: Any) -> bool:
+    # Importing DTensor takes a second, which a program that does not use it should not pay.
+    return hasattr(value, "device_mesh") and hasattr(value, "placements")
+
+
+def run(call: Call, enter: Callable[[str, tuple[Any, ...]], Any]) -> Any:
+    """Redistribute the inputs, run the op on the local tensors through `enter`, and wrap the results."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    op = call.op
+    split = op.sharding(*call.args) if op.sharding is not None else Split([(None,) * t.ndim for t in call.tensors])
+    if isinstance(split, Instead):
+        return as_result([result for name, args in split.calls for result in as_tuple(enter(name, args))])
+
+    mesh = _common_mesh(call)
+    whole = [Replicate()] * mesh.ndim
+    # A plain tensor stands for the same value on every rank.
+    tensors: list[Any] = [t if is_dtensor(t) else DTensor.from_local(t, mesh, whole) for t in call.tensors]
+    lead = tensors[0]
+    # For each dimension of the mesh, the label that it divides, or None.
+    divides = [split.inputs[0][p.dim] if type(p) is Shard else None for p in lead.placements]
+
+    def placements(labels: Labels, elsewhere: Any) -> list[Any]:
+        return [Replicate() if d is None else Shard(labels.index(d)) if d in labels else elsewhere for d in divides]
+
+    shards = []
+    for tensor, labels in zip(tensors, split.inputs):
+        wanted = placements(labels, Replicate())
+        if list(tensor.placements) != wanted:
+            tensor = tensor.redistribute(mesh, wanted)
+        # A rank that sees all of a tensor and only part of the work has only part of its gradient.
+        shards.append(tensor.to_local(grad_placements=placements(labels, Partial())))
+    args: Sequence[Any] = replace(call.args, call.paths, shards)
+    if split.localize is not None:
+        args = split.localize(list(args), _starts(lead.shape, divides, mesh))
+
+    results = []
+    for i, local in enumerate(as_tuple(enter(op.name, tuple(args)))):
+        labels = split.outputs[i] if split.outputs else split.inputs[0]
+        if call.form.outputs:
+            shape, strides = call.form.outputs[i].shape, call.form.outputs[i].stride()
+        else:
+            sizes = [lead.shape[d] if d is not None else size for d, size in zip(labels, local.shape)]
+            shape = (*sizes, *local.shape[len(sizes) :])
+            strides = torch.empty(shape, device="meta").stride()
+        wrapped = DTensor.from_local(local, mesh, placements(labels, Partial()), shape=torch.Size(shape), stride=strides)
+        results.append(wrapped)
+    return as_result(results)
+
+
+def _common_mesh(call: Call) -> Any:
+    sharded: list[Any] = [tensor for tensor in call.tensors if is_dtensor(tensor)]
+    for tensor in sharded[1:]:
+        if tensor.device_mesh != sharded[0].device_mesh:
+            raise ValueError(
+                f"{call.op.name}: {call.name_of(tensor)} must be on {call.name_of(sharded[0])}'s mesh "
+                f"{sharded[0].device_mesh}, but is on {tensor.device_mesh}"
+            )
+    return sharded[0].device_mesh
+
+
+def _starts(shape: Sequence[int], divides: Sequence[int | None], mesh: Any) -> list[int]:
+    """Where this rank's shard starts. DTensor divides as `torch.chunk` does, one mesh dimension at a time."""
+    starts, sizes = [0] * len(shape), list(shape)
+    for mesh_dim, dim in enumerate(divides):
+        if dim is not None:
+            chunk = (sizes[dim] + mesh.size(mesh_dim) - 1) // mesh.size(mesh_dim)
+            skipped = min(chunk * mesh.get_local_rank(mesh_dim), sizes[dim])
+            starts[dim] += skipped
+            sizes[dim] = min(chunk, sizes[dim] - skipped)
+    return starts

@@ -1,0 +1,11 @@
+"""The test matrix: every op and backend, compared with the fallback, in every setting that opreg promises.
+
+It is generated from the ops' records, so a registered backend, or an op with a record, needs no test code.
+"""
+
+from opreg.samples import Make, Record, add_record
+from opreg.testing.cell import Cell, Skip
+from opreg.testing.compare import assert_close
+from opreg.testing.matrix import cells
+
+__all__ = ["Cell", "Make", "Record", "Skip", "add_record", "assert_close", "cells"]

@@ -1,0 +1,66 @@
+"""Comparing results. All tolerances of the matrix and of the benchmarks stand here."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# An element may be off by this much times (its own size + the root mean square of its tensor). For the half types
+# that is two roundings. The second term allows for cancellation, and shrinks with the output, so that a softmax's
+# small values get no free pass.
+TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17, torch.float64: 2**-40}
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> tuple[float, int]:
+    """The largest error, relative as in `TOLERANCE`, and its flat index. NaN and infinity must match exactly."""
+    if not actual.numel():
+        return 0.0, 0
+    wide = torch.float32 if actual.element_size() == 2 else torch.float64
+    actual, expected = actual.detach().to(wide), expected.detach().to(wide)
+    size = expected.nan_to_num(0, 0, 0).abs()
+    typical = torch.linalg.vector_norm(size, dtype=torch.float64) / size.numel() ** 0.5
+    error = ((actual - expected).abs() / (size + typical)).nan_to_num(torch.inf, torch.inf)
+    error = error.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
+    worst, index = error.flatten().max(0)
+    return worst.item(), int(index)
+
+
+def assert_close(
+    actual: Sequence[Tensor | None], expected: Sequence[Tensor | None], dtype: torch.dtype, what: str = "result"
+) -> None:
+    """Compare tensors pairwise, at the tolerance of `dtype` or of the tensor's own dtype if that is coarser."""
+    assert len(actual) == len(expected), f"{len(actual)} {what}s, but expected {len(expected)}"
+    for i, (got, wanted) in enumerate(zip(actual, expected)):
+        if got is None or wanted is None:  # autograd may leave out a gradient of zeros
+            assert all(tensor is None or not tensor.any() for tensor in (got, wanted)), f"{what} {i} is missing"
+            continue
+        assert got.shape == wanted.shape, f"{what} {i} has shape {got.shape}, but expected {wanted.shape}"
+        assert wanted.dtype in (got.dtype, torch.float64), f"{what} {i} is {got.dtype}, but expected {wanted.dtype}"
+        error, index = worst_error(got, wanted)
+        allowed = max(TOLERANCE[dtype], TOLERANCE.get(got.dtype, 0))
+        if error > allowed:
+            place = tuple(map(int, torch.unravel_index(torch.tensor(index), got.shape)))
+            raise AssertionError(
+                f"{what} {i} is {got[place].item()} at {list(place)}, but expected {wanted[place].item()}: "
+                f"an error of {error:.2g}, where {allowed:.2g} is allowed"
+            )
+
+
+def assert_same_bits(actual: Sequence[Tensor | None], expected: Sequence[Tensor | None], what: str) -> None:
+    for i, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if got is not None and wanted is not None:
+            assert got.dtype == wanted.dtype and got.shape == wanted.shape, f"{what}: tensor {i} is of another kind"
+            assert torch.equal(_bytes(got), _bytes(wanted)), f"{what}: tensor {i} differs"
+        else:
+            assert got is wanted, f"{what}: tensor {i} is missing"
+
+
+def assert_same_strides(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for got, wanted in zip(actual, expected, strict=True):
+        steps = zip(got.shape, got.stride(), wanted.stride())
+        same = not got.numel() or all(size == 1 or mine == theirs for size, mine, theirs in steps)
+        assert same, f"a result has strides {got.stride()}, but expected {wanted.stride()}"
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

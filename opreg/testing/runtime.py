@@ -1,0 +1,71 @@
+"""Columns about where a call runs: graphs, streams, threads and copies of a module."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from opreg.accelerator import triton_interprets
+from opreg.dispatch.call import as_tuple
+from opreg.samples import tensors_in
+from opreg.testing.cell import Cell, Skip
+from opreg.testing.compare import assert_same_bits
+
+
+def cuda_graph(cell: Cell) -> None:
+    """Forward and backward are captured at a shape that has no plan yet, then replayed on new data."""
+    cell.need_gpu()
+    static, fresh = cell.arguments(tokens=23), cell.arguments(tokens=23, seed=2)
+    expected = cell.outcome(cell.fallback, fresh)
+    incoming = cell.incoming(expected.results)
+    graph = torch.cuda.CUDAGraph()
+    with cell.served(), torch.cuda.graph(graph):
+        captured = cell.outcome(cell.op, static, incoming=incoming)
+    for target, source in zip(tensors_in(static), tensors_in(fresh)):
+        target.copy_(source)
+    graph.replay()
+    cell.assert_agree(captured, expected)
+
+
+def side_stream(cell: Cell) -> None:
+    """The inputs become right only after a long delay on a side stream, and nothing waits for it."""
+    cell.need_gpu()
+    stale, fresh = cell.arguments(), cell.arguments(seed=2)
+    expected = cell.outcome(cell.fallback, fresh)
+    incoming = cell.incoming(expected.results)
+    cell.outcome(cell.op, stale, incoming=incoming)  # compiling would outlast the delay
+    ballast = torch.ones(4096, 4096, device=cell.device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(8):
+            ballast @ ballast
+        for target, source in zip(tensors_in(stale), tensors_in(fresh)):
+            target.copy_(source)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            actual = cell.outcome(cell.op, stale, incoming=incoming)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    cell.assert_agree(actual, expected)
+
+
+def threads(cell: Cell) -> None:
+    """New threads make one plan at the same time, then share it, each with its own tensors."""
+    if cell.backend == "triton" and triton_interprets():
+        raise Skip("Triton's interpreter is not thread-safe")
+    calls = [cell.arguments(seed=seed) for seed in range(4)]
+    op, repeats = cell.op, 200 if cell.device.type == "cuda" else 10
+    with cell.served(), ThreadPoolExecutor(len(calls)) as pool:
+        batches = list(pool.map(lambda arguments: [as_tuple(op(**arguments)) for _ in range(repeats)], calls))
+    for arguments, batch in zip(calls, batches):
+        alone = [torch.stack([result] * repeats) for result in as_tuple(op(**arguments))]
+        assert_same_bits(list(map(torch.stack, zip(*batch))), alone, "a call from a thread")
+
+
+def copies(cell: Cell) -> None:
+    module = torch.nn.Module()
+    module.op = cell.op
+    assert copy.deepcopy(module).op is cell.op
+    assert pickle.loads(pickle.dumps(module)).op is cell.op

@@ -1,0 +1,120 @@
+"""The column about DTensor, which runs on four real ranks."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opreg import catalog
+from opreg.dispatch.call import as_tuple, find_tensors
+from opreg.samples import differentiable, record_of, with_tensors
+from opreg.sharding import Split
+from opreg.testing.cell import Cell, Skip
+from opreg.testing.compare import assert_close
+from opreg.testing.ranks import WORLD, run_on_ranks
+
+
+def sharded(cell: Cell) -> None:
+    """Shards along independent dimensions, uneven and empty ones too, need no collective. Others are still right."""
+    if not dist.is_available():
+        raise Skip("this torch has no torch.distributed")
+    modules = [cell.definition.function.__module__, cell.record.typical.__module__]
+    if kernel := cell.definition.kernels.get(cell.backend):
+        modules.append(kernel.module)
+    if reason := run_on_ranks(_on_rank, cell, modules)[0]:
+        raise Skip(reason)
+
+
+@cache
+def mesh_of(device_type: str, *shape: int) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, torch.arange(WORLD).view(shape))
+
+
+def _on_rank(cell: Cell, modules: list[str]) -> str | None:
+    for module in modules:
+        with suppress(ImportError):
+            import_module(module)
+    known = cell.name in catalog.OPS and record_of(cell.name)
+    if not known or cell.backend not in cell.definition.priorities():
+        return "a new process does not get this op and backend by importing their modules"
+    # The division among ranks is the same for all backends, so the cheapest one covers all the samples.
+    for sample in ["typical", *(cell.record.quick if cell.backend == "torch" else ())]:
+        try:
+            _check_sample(replace(cell, sample=sample))
+        except Skip as reason:
+            return str(reason)
+    return None
+
+
+def _check_sample(cell: Cell) -> None:
+    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    arguments, op = cell.arguments(), cell.definition
+    args = op.positional(**arguments)
+    tensors = find_tensors(args)[1]
+    split = op.sharding(*args) if op.sharding else Split([(None,) * tensor.ndim for tensor in tensors])
+    free = [dim for dim, label in enumerate(split.inputs[0]) if label is not None]
+    line, square = mesh_of(cell.device.type, WORLD), mesh_of(cell.device.type, 2, 2)
+    expected = cell.outcome(cell.fallback, arguments)
+    incoming = cell.incoming(expected.results)
+
+    def check(mesh: Any, placements: list[Any], counter: Any = None) -> None:
+        # What needs a gradient is laid out like the first tensor. The rest stay plain, which means replicated.
+        trained = differentiable(cell.name, arguments)
+        labels = {id(tensor): own for tensor, own in zip(tensors, split.inputs)}
+
+        def following(tensor: Tensor) -> list[Any]:
+            own = labels[id(tensor)]
+            if tensor is tensors[0] or (own == split.inputs[0] and tensor.shape[-1:] == tensors[0].shape[-1:]):
+                return placements
+            return [Shard(own.index(p.dim)) if p.is_shard() and p.dim in own else Replicate() for p in placements]
+
+        leaves = [spread(tensor, mesh, following(tensor)).requires_grad_() for tensor in trained]
+        with counter or nullcontext(), cell.served():
+            results = as_tuple(cell.op(**with_tensors(arguments, trained, leaves)))
+            kinds = [[p if p.is_shard() else Replicate() for p in result.placements] for result in results]
+            grads = [spread(grad, mesh, kind) for grad, kind in zip(incoming, kinds)]
+            gradients = torch.autograd.grad(results, leaves, grads)
+        assert_close(list(map(gather, results)), expected.results, cell.dtype, f"under {placements}, result")
+        assert_close(list(map(gather, gradients)), expected.gradients, cell.dtype, f"under {placements}, gradient")
+
+    layouts: list[tuple[Any, list[Any]]] = [(line, [Shard(dim)]) for dim in free]
+    if free:
+        layouts += [(square, [Shard(free[0]), Shard(free[-1])]), (square, [Shard(free[len(free) // 2])] * 2)]
+    for mesh, placements in layouts:
+        counter = CommDebugMode()
+        check(mesh, placements, counter)
+        assert counter.get_total_counts() == 0, f"{placements} communicated: {counter.get_comm_counts()}"
+    check(square, [Replicate(), Shard(free[0]) if free else Replicate()])
+    if cell.device.type == "cpu":  # gloo has few collectives for GPU tensors
+        check(line, [Shard(tensors[0].ndim - 1)])
+        check(line, [Partial()])
+
+
+def spread(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
+    """A DTensor from a tensor that every rank has, without communication."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    if any(placement.is_partial() for placement in placements):
+        return DTensor.from_local(tensor * (dist.get_rank() == 1), mesh, placements).detach()
+    whole = DTensor.from_local(tensor.contiguous(), mesh, [Replicate()] * mesh.ndim)
+    return whole.redistribute(mesh, placements).detach()
+
+
+def gather(tensor: Any) -> Tensor:
+    """The whole of a DTensor. It travels through the CPU, in float64 so that adding parts rounds only once."""
+    from torch.distributed.tensor import DTensor
+
+    mesh, local = mesh_of("cpu", *tensor.device_mesh.shape), tensor.detach().to_local().contiguous()
+    strides = torch.empty(tensor.shape, device="meta").stride()
+    on_cpu = DTensor.from_local(local.cpu().double(), mesh, tensor.placements, shape=tensor.shape, stride=strides)
+    return on_cpu.full_tensor().to(local.device, local.dtype)

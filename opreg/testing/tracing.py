@@ -1,0 +1,132 @@
+"""Columns about tracers: torch.compile, torch.export, fake tensors and dispatch modes."""
+
+import io
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from opreg import torch_private
+from opreg.dispatch.call import as_tuple
+from opreg.dispatch.library import operator_arguments
+from opreg.preference import Request
+from opreg.registry import get_op
+from opreg.samples import map_tensors, tensors_in, with_tensors
+from opreg.testing.cell import Cell, Skip
+from opreg.testing.compare import assert_close, assert_same_strides
+from opreg.testing.gradients import in_place
+from opreg.testing.layouts import transposed
+from opreg.testing.values import write_modes
+
+
+def _compile(cell: Cell, function: Any, graphs: list[Any] | None = None, **options: Any) -> Any:
+    """Inductor takes many seconds a graph on a CPU, so quick runs there stop before it."""
+    torch.compiler.reset()
+    compiler = torch_private.compiler_named("inductor" if cell.thorough or cell.device.type == "cuda" else "aot_eager")
+
+    def counting(graph: Any, inputs: Any) -> Any:
+        (graphs if graphs is not None else []).append(graph)
+        return compiler(graph, inputs)
+
+    return torch.compile(function, fullgraph=True, backend=counting, **options)
+
+
+def compiled(cell: Cell) -> None:
+    """One graph serves all lengths, with `get_op` inside it, and really runs the backend."""
+    name, backend, graphs = cell.name, cell.backend, list[Any]()
+    function = _compile(cell, lambda **arguments: get_op(name, backend=backend)(**arguments), graphs, dynamic=True)
+    for tokens in (17, 128, 257) if cell.device.type == "cuda" or cell.backend == "torch" else (17, 19):
+        cell.assert_like_fallback(function, cell.arguments(tokens))
+    assert len(graphs) == 1, f"{len(graphs)} graphs for different lengths"
+
+
+def compiled_writes(cell: Cell) -> None:
+    arguments = cell.arguments()
+    modes, expected = write_modes(cell, arguments), as_tuple(cell.fallback(**arguments))
+    if not modes:
+        raise Skip(f"{cell.name} writes no argument")
+    for call in modes:
+        with cell.served():
+            results = as_tuple(_compile(cell, cell.op)(**call))
+        assert all(any(result is tensor for tensor in tensors_in(call)) for result in results), "not the targets"
+        assert_close(results, expected, cell.dtype)
+    if "inplace" in cell.definition.parameters:
+        op = cell.op
+        function = _compile(cell, lambda **given: op(**map_tensors(torch.clone, given), inplace=True))
+        cell.assert_agree(cell.outcome(function, arguments), cell.outcome(partial(in_place, op), arguments))
+
+
+def reduce_overhead(cell: Cell) -> None:
+    cell.need_gpu()
+    torch.compiler.reset()
+    function = torch.compile(cell.op, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):  # it warms up, records, then replays
+        arguments = cell.arguments(seed=seed)
+        torch.compiler.cudagraph_mark_step_begin()
+        cell.assert_agree(cell.outcome(function, arguments), cell.outcome(cell.fallback, arguments))
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, op: Any, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self.op, self.arguments = op, arguments
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        return self.op(**with_tensors(self.arguments, tensors_in(self.arguments), tensors))
+
+
+def exported(cell: Cell) -> None:
+    """A program with a dynamic length survives saving and loading."""
+    example, other = cell.arguments(tokens=17), cell.arguments(tokens=11)
+    length = torch.export.Dim("length", max=257)
+    dynamic = [
+        {dim: length for dim in range(mine.ndim) if mine.shape[dim] != theirs.shape[dim]}
+        for mine, theirs in zip(tensors_in(example), tensors_in(other))
+    ]
+    program = torch.export.export(_Holder(cell.op, example), (tensors_in(example),), dynamic_shapes=(dynamic,))
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    module = torch.export.load(io.BytesIO(file.getvalue())).module()
+    cell.assert_like_fallback(lambda **arguments: module(tensors_in(arguments)), other)
+
+
+def operator(cell: Cell) -> None:
+    """The torch operator passes `opcheck`, with permuted inputs, so that fake and real strides must agree."""
+    arguments, _ = cell.leaves(cell.accepted(map_tensors(transposed, cell.arguments())))
+    request = str(Request((cell.backend,), "raise"))
+    packed = operator_arguments(cell.definition, request, cell.definition.positional(**arguments))
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    with cell.served():
+        torch.library.opcheck(
+            getattr(torch.ops.opreg, cell.name).default,
+            packed,
+            test_utils=checks + ["test_aot_dispatch_dynamic"] * cell.thorough,
+        )
+
+
+class _Tagged(Tensor):
+    pass
+
+
+def other_tensors(cell: Cell) -> None:
+    """Meta and fake tensors, a subclass, and a dispatch mode, each after a plain call has stored a plan."""
+    arguments = cell.arguments()
+    real = as_tuple(cell.op(**arguments))
+    with torch_private.fake_mode() as mode:
+        fake = cell.outcome(cell.op, map_tensors(mode.from_tensor, arguments), incoming=list(map(mode.from_tensor, real)))
+    meta = as_tuple(cell.op(**map_tensors(lambda tensor: tensor.to("meta"), arguments)))
+    for results in (fake.results, meta):
+        assert [(t.shape, t.dtype) for t in results] == [(t.shape, t.dtype) for t in real]
+        assert_same_strides(results, real)
+
+    tagged = as_tuple(cell.op(**map_tensors(lambda tensor: tensor.as_subclass(_Tagged), arguments)))
+    assert all(type(result) is _Tagged for result in tagged), "the subclass was lost"
+    assert_close(tagged, real, cell.dtype)
+
+    def counted(**given: Any) -> Any:
+        with FlopCounterMode(display=False):
+            return cell.op(**given)
+
+    cell.assert_like_fallback(counted, arguments)

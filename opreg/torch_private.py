@@ -1,0 +1,99 @@
+"""Every private torch name that opreg uses. tests/test_torch_private.py checks what is assumed of each.
+
+A name that a torch release drops is listed in `MISSING`. Every call then takes its fallback, which needs none
+of them, and the GPU backends report the reason.
+"""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MISSING: list[str] = []
+
+
+def _find(path: str, needed: bool = True) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        if needed:
+            MISSING.append(f"torch.{path}")
+        return None
+
+
+_HAS_CUDA = torch.backends.cuda.is_built()
+
+# Each of these three saves microseconds over its public twin, out of the seven that a whole call may take.
+empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda", _HAS_CUDA)
+current_stream = _find("_C._cuda_getCurrentRawStream", _HAS_CUDA)
+current_device = _find("_C._cuda_getDevice", _HAS_CUDA)
+
+functorch_active = _find("_C._are_functorch_transforms_active")
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+TRACING_TENSORS = (
+    _find("_subclasses.fake_tensor.FakeTensor"),
+    _find("_subclasses.functional_tensor.FunctionalTensor"),
+)
+
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+_has_storage = _find("_C._has_storage")
+_is_functional = _find("_is_functional_tensor")
+_is_zero = _find("Tensor._is_zerotensor")
+_find("Tensor._base")
+_find("autograd.forward_ad._current_level")
+
+# `forward_ad._current_level` as a line of a generated guard, where a call to `in_dual_level` would cost more.
+DUAL_LEVEL_TEST = "$forward_ad._current_level >= 0"
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A C++ test that distinct tensors have these tensors' metadata. It keeps no reference to them.
+
+    It sees exact type, shape, strides, dtype, device, `requires_grad` and the dispatch keys in force (inference
+    mode, autocast, dispatch modes, functorch, jit tracing). It does not see grad mode, tangents or pointers.
+    """
+    # The constructor crashes the process without these two keywords.
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    """Whether `data_ptr()` and `stride()` lead to the tensor's values."""
+    return _has_storage(tensor) and not (
+        tensor.is_neg() or tensor.is_conj() or tensor.is_nested or _is_zero(tensor) or _is_functional(tensor)
+    )
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which serves only functorch and `setup_context`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def constant_when_traced(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# The test matrix alone uses these two.
+
+
+def fake_mode() -> Any:
+    return torch._subclasses.fake_tensor.FakeTensorMode()
+
+
+def compiler_named(name: str) -> Callable[..., Any]:
+    return import_module("torch._dynamo").lookup_backend(name)

@@ -1,0 +1,68 @@
+"""Compiles the kernels that the ops' samples need, for GPUs that need not be here. Prints how many.
+
+    python tests/compile_ahead.py cuda|triton [--thorough]
+
+A quick run compiles every kernel once for each target. A thorough one compiles every variant.
+"""
+
+import sys
+
+import torch
+
+from opreg import catalog
+from opreg.accelerator import Gpu
+from opreg.dispatch.call import Call
+from opreg.samples import record_of
+from opreg.testing import Cell
+
+GPUS = {75: Gpu(75, 40, 65536), 80: Gpu(80, 108, 166912), 90: Gpu(90, 132, 232448), 100: Gpu(100, 148, 232448)}
+
+
+def sample_calls(thorough):
+    """Forward and backward calls, seen by a backend that passes them on to the fallback."""
+    calls = []
+    for op in catalog.OPS.values():
+
+        def spy(*args, op=op, **kwargs):
+            args = op.positional(*args, **kwargs)
+            with torch.no_grad():
+                calls.append(Call(op, args))
+            return op.fallback(*args)
+
+        op.entry(None).register("spy")(spy)
+    for name in catalog.public_names():
+        record = record_of(name)
+        for i, sample in enumerate(["typical", *record.quick, *(record.thorough if thorough else ())]):
+            cell = Cell(None, name, "spy", (torch.bfloat16, torch.float16, torch.float32)[i % 3], sample)
+            cell.outcome(cell.op, cell.arguments())
+    return calls
+
+
+def compile_for(backend, variant, target):
+    if backend == "cuda":
+        from opreg.backends.cuda.compiler import compile_cubin
+
+        return compile_cubin(variant, target)
+    from triton.backends.compiler import GPUTarget
+
+    return variant.compile(GPUTarget("hip", target, 64) if target == "gfx942" else GPUTarget("cuda", target, 32)).kernel
+
+
+def main(backend, thorough):
+    done = set()
+    targets = list(GPUS) if backend == "cuda" else [80, 90, 100, "gfx942"]
+    for call in sample_calls(thorough):
+        kernel = call.op.kernel(backend)
+        for target in targets if kernel and not kernel.body.declines(call) else ():
+            for launch in kernel.body.prepare.schedule(call.form, GPUS.get(target, Gpu(0, 304, 65536))):
+                # NVRTC is quick, so one target gets all of its variants in any run.
+                every_variant = thorough or (backend, target) == ("cuda", 90)
+                key = launch.variant() if every_variant else launch.kernel, target
+                if launch.blocks and key not in done:
+                    assert compile_for(backend, launch.variant(), target).startswith(b"\x7fELF")
+                    done.add(key)
+    print(len(done))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "--thorough" in sys.argv)

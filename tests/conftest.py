@@ -1,0 +1,83 @@
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import opreg
+from opreg import catalog
+
+ROOT = Path(__file__).parent.parent
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def device():
+    return opreg.get_accelerator().device
+
+
+@pytest.fixture
+def gpu(device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture(params=list(catalog.BUILT_IN))
+def backend(request):
+    status = opreg.get_accelerator().status(request.param)
+    if not status.available:
+        pytest.skip(f"{request.param}: {status.reason}")
+    return request.param
+
+
+@pytest.fixture
+def define():
+    """`opreg.define` under a new name, which is hidden again after the test."""
+    names = []
+
+    def define(function, **options):
+        names.append(f"test_op_{next(_numbers)}")
+        return opreg.define(names[-1], **options)(function)
+
+    yield define
+    for name in names:
+        catalog.OPS.pop(name, None)
+
+
+@pytest.fixture
+def register():
+    """`op.register`, undone after the test."""
+    added = []
+
+    def register(op, name, kernel, **options):
+        op.register(name, **options)(kernel)
+        added.append((op, name))
+
+    yield register
+    for op, name in added:
+        op.unregister(name)
+
+
+@pytest.fixture
+def python():
+    """Run code in a new interpreter and return its output. A variable set to None is removed."""
+
+    def python(code, *args, check=True, **variables):
+        path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", ""), str(ROOT), os.getenv("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path, **variables}
+        done = subprocess.run(
+            [sys.executable, *([] if isinstance(code, Path) else ["-c"]), textwrap.dedent(str(code)), *args],
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        assert (done.returncode == 0) == check, done.stdout + done.stderr
+        return done.stdout if check else done.stdout + done.stderr
+
+    return python

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+import torch
+
+import opreg
+from opreg.cli import main
+
+QUICK = ["--tokens", "3", "--measure", "forward"]
+
+
+def test_report_lists_every_backend_and_op(capsys, register):
+    register(opreg.ops.rotary_emb, "mine", lambda *args, **kwargs: None)
+    assert main(["report"]) == 0
+    words = capsys.readouterr().out.split()
+    assert {"cuda", "triton", "torch", "mine", torch.__version__, *opreg.list_ops()} <= set(words)
+
+
+def test_bench_prints_json(capsys):
+    assert main(["bench", " Rotary_Emb", "--json", *QUICK, "--measure", "training"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [(row["op"], row["measure"]) for row in rows] == [("rotary_emb", "forward"), ("rotary_emb", "training")]
+    assert all({"opreg", "torch", "eager"} <= row["times"].keys() and not row["failures"] for row in rows)
+    assert rows[1]["bytes"] == 2 * rows[0]["bytes"]
+
+
+def test_bench_does_not_time_a_wrong_backend(capsys, register):
+    register(opreg.ops.rotary_emb, "wrong", lambda x, *args, **kwargs: x.clone())
+    assert main(["bench", "rotary_emb", *QUICK]) == 1
+    assert "wrong failed: ValueError: a result is off" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["bench", "rotary[/bold]"], "unknown op 'rotary[/bold]'"),
+        (["bench", "--tokens", "0"], "positive whole number"),
+        (["bench", "--only", "eagre"], "Did you mean 'eager'"),
+        ([], "COMMAND"),
+    ],
+)
+def test_bad_input_exits_with_a_message(capsys, words, message):
+    with pytest.raises(SystemExit) as stopped:
+        main(words)
+    assert stopped.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+def test_python_dash_m(python):
+    code = "import runpy, sys; sys.argv[1:] = ['report']; runpy.run_module('opreg', run_name='__main__')"
+    assert "Did you mean 'torch'" in python(code, check=False, OPREG_BACKEND="troch")

@@ -1,0 +1,95 @@
+"""The disk cache, and what the launcher assumes of the driver. No GPU is needed."""
+
+import ctypes
+import os
+import random
+from multiprocessing import get_context
+
+import pytest
+import torch
+
+from opreg import catalog
+from opreg.accelerator import Gpu
+from opreg.dispatch.call import Call
+from opreg.errors import BrokenBackendError
+
+driver = pytest.importorskip("cuda.bindings.driver")
+from opreg.backends.cuda import compiler, launcher, rotary  # noqa: E402
+
+
+@pytest.fixture
+def variant(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    op, table = catalog.find("rotary_emb"), torch.zeros(2, 8)
+    call = Call(op, op.positional(torch.zeros(2, 1, 16), table, table))
+    return rotary.schedule(call.form, Gpu(90, 1, 0))[0].variant()
+
+
+def entries():
+    return sorted(compiler.cache_folder().iterdir())
+
+
+def test_a_second_use_reads_the_disk(variant, monkeypatch):
+    binary = compiler.cubin(variant, 90)
+    monkeypatch.setattr(compiler, "compile_cubin", None)
+    assert compiler.cubin(variant, 90) == binary
+
+
+def test_damaged_and_foreign_entries_are_rebuilt(variant):
+    compiler.cubin(variant, 80)
+    (foreign,) = entries()
+    binary = compiler.cubin(variant, 90)
+    (path,) = set(entries()) - {foreign}
+    sound = path.read_bytes()
+    for damaged in (b"", sound[:-1], sound[:100] + b"!" + sound[101:], foreign.read_bytes()):
+        path.write_bytes(damaged)
+        assert compiler.cubin(variant, 90) == binary
+        assert path.read_bytes() == sound
+
+
+def test_a_folder_that_cannot_be_written_is_skipped(variant, tmp_path):
+    (tmp_path / "opreg").touch()  # permissions would not stop root
+    assert compiler.cubin(variant, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_eight_processes_share_an_empty_cache(variant):
+    with get_context("fork").Pool(8) as pool:
+        assert len(set(pool.starmap(compiler.cubin, [(variant, 90)] * 8, chunksize=1))) == 1
+    assert len(entries()) == 1
+
+
+def test_the_oldest_entries_go_when_there_are_too_many(variant, monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_CACHED_FILES", 4)
+    compiler.cache_folder().mkdir(parents=True)
+    for age in range(4):
+        (compiler.cache_folder() / f"old{age}").touch()
+        os.utime(compiler.cache_folder() / f"old{age}", (age, age))
+    compiler.cubin(variant, 90)
+    assert [path.name[:4] for path in entries()] == ["old2", "old3", "rota"]
+
+
+def test_a_failed_compile_says_why(variant):
+    with pytest.raises(BrokenBackendError, match="the host packs other arguments"):
+        compiler.cubin(variant._replace(argument_bytes=8), 90)
+
+
+def test_the_packed_config_is_the_drivers_struct():
+    memory = ctypes.create_string_buffer(256)
+    launcher._packer(0, 0)(memory, 0, launcher._BEFORE_STREAM.pack(*range(1, 8)), 99, launcher._attributes(True, 4), b"")
+    config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory))
+    assert (config.gridDimX, config.blockDimY, config.sharedMemBytes, int(config.hStream)) == (1, 5, 7, 99)
+    assert config.numAttrs == 2
+    first = int.from_bytes(memory[40:48], "little")
+    early, cluster = (driver.CUlaunchAttribute(_ptr=first + 72 * i) for i in range(2))
+    assert early.value.programmaticStreamSerializationAllowed == 1
+    assert (cluster.value.clusterDim.x, cluster.value.clusterDim.z) == (4, 1)
+
+
+def test_dividers_are_exact():
+    rng = random.Random(0)
+    for size in [1, 2, 3, 2**31, 2**32 + 1, *(rng.getrandbits(rng.randint(1, 62)) + 1 for _ in range(300))]:
+        _, magic, shift = launcher.divider(size)
+        assert -(2**63) <= magic < 0
+        for n in (0, size - 1, size, 2**63 - 1, (2**63 - 1) // size * size - 1, rng.getrandbits(63)):
+            assert 2 * n * (magic % 2**64) >> 64 >> shift == n // size

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from opreg import catalog
+from opreg.accelerator import Gpu
+from opreg.dispatch.call import Call
+from opreg.samples import Make, record_of
+
+MODULES = {"cuda": "cuda.bindings.nvrtc", "triton": "triton"}
+
+
+@pytest.mark.inference_ops
+@pytest.mark.parametrize("name", MODULES)
+def test_every_kernel_compiles_for_every_target(name, python, request):
+    pytest.importorskip(MODULES[name])
+    flags = ["--thorough"] if request.config.getoption("--thorough") else []
+    script = Path(__file__).with_name("compile_ahead.py")
+    assert int(python(script, name, *flags, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")) >= 4
+
+
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("op", catalog.public_names())
+def test_new_lengths_need_few_kernels(name, op):
+    pytest.importorskip(MODULES[name])
+    op, make, variants = catalog.find(op), Make(torch.device("cpu"), torch.bfloat16), set()
+    if op.kernel(name) is None:
+        pytest.skip(f"{op.name} has no {name} kernel")
+    for tokens in range(1, 301):
+        call = Call(op, op.positional(**record_of(op.name).typical(make, tokens)))
+        variants |= {launch.variant() for launch in op.kernel(name).body.prepare.schedule(call.form, Gpu(90, 132, 232448))}
+    assert 1 <= len(variants) <= 5

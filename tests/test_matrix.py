@@ -1,0 +1,1 @@
+from opreg.testing.plugin import test_matrix  # noqa: F401
