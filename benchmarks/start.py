@@ -1,6 +1,6 @@
 """Times `import opreg` and each op's first call in new processes: with an empty kernel cache, then with a full one.
 
-    python benchmarks/start.py [OP ...]
+python benchmarks/start.py [OP ...]
 """
 
 import os

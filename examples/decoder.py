@@ -72,7 +72,9 @@ def main() -> None:
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     replicas, replica = ranks // options.tensor_parallel, 0
     if ranks % options.tensor_parallel or BATCH % replicas:
-        parser.error(f"{ranks} ranks do not split into groups of {options.tensor_parallel} that share a batch of {BATCH}")
+        parser.error(
+            f"{ranks} ranks do not split into groups of {options.tensor_parallel} that share a batch of {BATCH}"
+        )
     device = "cuda" if torch.cuda.device_count() >= ranks else "cpu"
 
     torch.manual_seed(0)

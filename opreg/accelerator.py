@@ -5,7 +5,7 @@ import shutil
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,7 +56,7 @@ class Accelerator:
     def gpu(self) -> Gpu:
         if self.device.type != "cuda":
             return Gpu(0, 1, 0)
-        facts = torch.cuda.get_device_properties(self.device)
+        facts: Any = torch.cuda.get_device_properties(self.device)
         if self.is_rocm:
             return Gpu(0, facts.multi_processor_count, facts.shared_memory_per_block)
         return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)

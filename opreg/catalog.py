@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -97,6 +98,12 @@ class Definition:
             _import_family(backend, self.family)
         return self.kernels.get(backend)
 
+    @cached_property
+    def ranking(self) -> list[str]:
+        """The backends that are tried automatically, best first. Among equal priorities the latest leads."""
+        ranked = [(priority, i, name) for i, (name, priority) in enumerate(self.priorities().items())]
+        return [name for _, _, name in sorted((entry for entry in ranked if entry[0] is not None), reverse=True)]
+
     def priorities(self) -> dict[str, float | None]:
         """Every backend that may have a kernel for this op, with its priority. Nothing is imported."""
         return {**BUILT_IN, **{name: kernel.priority for name, kernel in self.kernels.items()}, "torch": 0}
@@ -145,5 +152,6 @@ def find_backend(name: str, where: str = "") -> str:
 def forget_plans() -> None:
     """Make every later call choose its backend afresh."""
     for op in list(OPS.values()):
+        vars(op).pop("ranking", None)
         for entry in list(op.entries.values()):
             entry.plans.clear()

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
 
 class Blank(NamedTuple):
     """A dense tensor that is yet to be allocated: an output, or a kernel's workspace."""
@@ -36,6 +34,16 @@ class Blank(NamedTuple):
         return tensor.permute(self.order).contiguous().permute(inverse)
 
 
+# A tensor with the strides by which a kernel walks it. The last is the step along a row.
+Strided = tuple[Tensor | Blank, tuple[int, ...]]
+
+
+class Argument(NamedTuple):
+    """Stands for one of a form's free integers, which a launch reads on every call."""
+
+    name: str
+
+
 def like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Blank:
     """A blank with the last dimension innermost, and the others in the order that they have in `x`'s memory."""
     shape = tuple(x.shape) if width is None else (*x.shape[:-1], width)
@@ -46,15 +54,12 @@ def _memory_order(x: Tensor) -> tuple[int, ...] | None:
     # An insertion sort, because Dynamo cannot trace `sorted` over symbolic strides.
     shape, strides = x.shape, x.stride()
     places = [dim for dim in range(x.ndim - 1) if shape[dim] != 1 and strides[dim] != 0]
-    outermost_first: list[int] = []
-    for dim in places:
-        at = len(outermost_first)
-        while at and strides[outermost_first[at - 1]] < strides[dim]:
-            at -= 1
-        outermost_first.insert(at, dim)
-    if outermost_first == places:
-        return None
-    return tuple(outermost_first[places.index(dim)] if dim in places else dim for dim in range(x.ndim))
+    order = list(range(len(shape)))
+    for i in range(1, len(places)):
+        while i and strides[order[places[i - 1]]] < strides[order[places[i]]]:
+            order[places[i - 1]], order[places[i]] = order[places[i]], order[places[i - 1]]
+            i -= 1
+    return tuple(order) if order != sorted(order) else None
 
 
 @dataclass
@@ -121,9 +126,10 @@ class Expect(NamedTuple):
         if not isinstance(tensor, Tensor) or tensor.dtype != other.dtype:
             raise self.kind(name, f"a {other.dtype} tensor like {other_name}", tensor)
 
-    def shape(self, name: str, tensor: Tensor, *shapes: Sequence[int]) -> None:
+    def shape(self, name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
+        actual = tensor.shape
         for shape in shapes:
-            if tensor.ndim == len(shape) and all(a == b for a, b in zip(tensor.shape, shape)):
+            if len(actual) == len(shape) and actual == shape:  # tuples compare their items before their lengths
                 return
         allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise self.value(name, f"have shape {allowed}", f"has {list(tensor.shape)}")

@@ -149,7 +149,7 @@ def _register(
             raise ValueError(f"{op.name} already has a backend named {backend!r}: choose another name")
         body = kernel if isinstance(kernel, Planner) else _adapt(op, "a kernel", kernel)
         op.kernels[backend] = Kernel(body, supports and _adapt(op, "supports", supports), priority, kernel.__module__)
-        if not planned:  # a planner's module is imported before any plan can pass it over
+        if not _is_reserved(op, backend):  # a built-in kernel is loaded before any plan can pass it over
             catalog.forget_plans()
         return kernel
 

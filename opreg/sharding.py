@@ -99,7 +99,9 @@ def run(call: Call, enter: Callable[[str, tuple[Any, ...]], Any]) -> Any:
             sizes = [lead.shape[d] if d is not None else size for d, size in zip(labels, local.shape)]
             shape = (*sizes, *local.shape[len(sizes) :])
             strides = torch.empty(shape, device="meta").stride()
-        wrapped = DTensor.from_local(local, mesh, placements(labels, Partial()), shape=torch.Size(shape), stride=strides)
+        wrapped = DTensor.from_local(
+            local, mesh, placements(labels, Partial()), shape=torch.Size(shape), stride=strides
+        )
         results.append(wrapped)
     return as_result(results)
 

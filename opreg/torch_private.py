@@ -43,13 +43,12 @@ TRACING_TENSORS = (
 
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 _has_storage = _find("_C._has_storage")
-_is_functional = _find("_is_functional_tensor")
 _is_zero = _find("Tensor._is_zerotensor")
 _find("Tensor._base")
 _find("autograd.forward_ad._current_level")
 
 # `forward_ad._current_level` as a line of a generated guard, where a call to `in_dual_level` would cost more.
-DUAL_LEVEL_TEST = "$forward_ad._current_level >= 0"
+NO_DUAL_LEVEL = "$forward_ad._current_level < 0"
 
 
 def in_dual_level() -> bool:
@@ -68,9 +67,7 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def has_plain_storage(tensor: torch.Tensor) -> bool:
     """Whether `data_ptr()` and `stride()` lead to the tensor's values."""
-    return _has_storage(tensor) and not (
-        tensor.is_neg() or tensor.is_conj() or tensor.is_nested or _is_zero(tensor) or _is_functional(tensor)
-    )
+    return _has_storage(tensor) and not (tensor.is_neg() or tensor.is_conj() or _is_zero(tensor))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

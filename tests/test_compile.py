@@ -91,7 +91,9 @@ def test_what_cannot_travel_to_a_named_backend_is_an_error(define):
     op.register("mine")(lambda x, function: function(x))
     assert torch.compile(op, fullgraph=True, backend="eager")(torch.zeros(()), torch.exp) == 1
     with pytest.raises(Exception, match="only tensors, numbers"):
-        torch.compile(opreg.get_op(op.name, backend="mine"), fullgraph=True, backend="eager")(torch.zeros(()), torch.exp)
+        torch.compile(opreg.get_op(op.name, backend="mine"), fullgraph=True, backend="eager")(
+            torch.zeros(()), torch.exp
+        )
 
 
 def test_a_saved_export_and_a_pickled_op_load_in_a_new_process(python, tmp_path, device):
@@ -123,7 +125,8 @@ def test_a_changed_gradient_is_not_served_from_the_disk_cache(python, tmp_path):
     for factor in (2, 3):
         script.write_text(
             "import torch, opreg\n"
-            f"op = opreg.define('scaled', gradient=opreg.Gradient(('x',), lambda grads: [grads[0] * {factor}]))(lambda x: x + 1)\n"
+            f"gradient = opreg.Gradient(('x',), lambda grads: [grads[0] * {factor}])\n"
+            "op = opreg.define('scaled', gradient=gradient)(lambda x: x + 1)\n"
             "op.register('mine')(lambda x: x + 1)\n"
             "x = torch.zeros((), requires_grad=True)\n"
             "torch.compile(opreg.get_op('scaled', backend='mine'), fullgraph=True)(x).backward()\n"

@@ -76,7 +76,9 @@ def test_a_failed_compile_says_why(variant):
 
 def test_the_packed_config_is_the_drivers_struct():
     memory = ctypes.create_string_buffer(256)
-    launcher._packer(0, 0)(memory, 0, launcher._BEFORE_STREAM.pack(*range(1, 8)), 99, launcher._attributes(True, 4), b"")
+    launcher._packer(0, 0)(
+        memory, 0, launcher._BEFORE_STREAM.pack(*range(1, 8)), 99, launcher._attributes(True, 4), b""
+    )
     config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory))
     assert (config.gridDimX, config.blockDimY, config.sharedMemBytes, int(config.hStream)) == (1, 5, 7, 99)
     assert config.numAttrs == 2

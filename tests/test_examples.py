@@ -31,7 +31,9 @@ def test_the_sharded_decoder_trains_like_one_process(python):
     assert losses(sharded) == pytest.approx(alone, rel=1e-5)
 
 
-@pytest.mark.parametrize("owner", [*map(opreg.get_op, opreg.list_ops()), *(getattr(opreg.nn, n) for n in opreg.nn.__all__)])
+@pytest.mark.parametrize(
+    "owner", [*map(opreg.get_op, opreg.list_ops()), *(getattr(opreg.nn, n) for n in opreg.nn.__all__)]
+)
 def test_each_docstring_has_an_example_that_runs(owner):
     example = doctest.DocTestParser().get_doctest(owner.__doc__, {"torch": torch, "opreg": opreg}, "", "", 0)
     failed, attempted = doctest.DocTestRunner().run(example)

@@ -29,5 +29,7 @@ def test_new_lengths_need_few_kernels(name, op):
         pytest.skip(f"{op.name} has no {name} kernel")
     for tokens in range(1, 301):
         call = Call(op, op.positional(**record_of(op.name).typical(make, tokens)))
-        variants |= {launch.variant() for launch in op.kernel(name).body.prepare.schedule(call.form, Gpu(90, 132, 232448))}
+        variants |= {
+            launch.variant() for launch in op.kernel(name).body.prepare.schedule(call.form, Gpu(90, 132, 232448))
+        }
     assert 1 <= len(variants) <= 5

@@ -12,17 +12,34 @@ ORIGINAL = {"original_max_position_embeddings": 512}
 SCALINGS = [
     {"rope_type": "default", "rope_theta": 1e6},
     {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0},
-    {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        **ORIGINAL,
+    },
     {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, **ORIGINAL},
     {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7, **ORIGINAL},
-    {"rope_type": "yarn", "rope_theta": 1e5, "factor": 4.0, "attention_factor": 1.2, "truncate": False, "beta_fast": 16.0, **ORIGINAL},
+    {
+        "rope_type": "yarn",
+        "rope_theta": 1e5,
+        "factor": 4.0,
+        "attention_factor": 1.2,
+        "truncate": False,
+        "beta_fast": 16.0,
+        **ORIGINAL,
+    },
 ]
 
 
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
 def test_it_equals_transformers(scaling):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
-    config = llama.LlamaConfig(hidden_size=256, num_attention_heads=4, rope_parameters=dict(scaling), max_position_embeddings=2048)
+    config = llama.LlamaConfig(
+        hidden_size=256, num_attention_heads=4, rope_parameters=dict(scaling), max_position_embeddings=2048
+    )
     make = Make(torch.device("cpu"), torch.float32)
     q, k, positions = make.normal(2, 4, 9, 64), make.normal(2, 2, 9, 64), make.integers(2048, 2, 9)
     cos, sin = llama.LlamaRotaryEmbedding(config)(q, positions)

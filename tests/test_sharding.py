@@ -110,12 +110,22 @@ def outside_ops():
 def mixed_meshes():
     q, _, cos, sin = rotary_inputs()
     with pytest.raises(ValueError, match="cos must be on x's mesh"):
-        opreg.ops.rotary_emb(spread(q, mesh_of("cpu", 4), [Shard(0)]), spread(cos, mesh_of("cpu", 2, 2), [Replicate()] * 2), sin)
+        opreg.ops.rotary_emb(
+            spread(q, mesh_of("cpu", 4), [Shard(0)]), spread(cos, mesh_of("cpu", 2, 2), [Replicate()] * 2), sin
+        )
 
 
 @pytest.mark.parametrize(
     "case",
-    [learned_tables, different_placements_in_place, sharded_positions_and_the_module, compiled, pending_collective, outside_ops, mixed_meshes],
+    [
+        learned_tables,
+        different_placements_in_place,
+        sharded_positions_and_the_module,
+        compiled,
+        pending_collective,
+        outside_ops,
+        mixed_meshes,
+    ],
 )
 def test_on_four_ranks(case):
     run_on_ranks(case)

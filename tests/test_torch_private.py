@@ -28,7 +28,9 @@ def test_the_tensor_guard_sees_metadata_and_modes():
 
 def test_modes_are_visible():
     x = torch.zeros(2)
-    assert not (torch_private.functorch_active() or torch_private.in_dual_level() or torch_private.dispatch_mode_count())
+    assert not (
+        torch_private.functorch_active() or torch_private.in_dual_level() or torch_private.dispatch_mode_count()
+    )
     with forward_ad.dual_level(), FlopCounterMode(display=False):
         assert torch_private.in_dual_level() and torch_private.dispatch_mode_count() == 1
     torch.vmap(lambda y: y + (torch_private.functorch_active() or pytest.fail("vmap is invisible")))(x)

@@ -20,6 +20,6 @@ def test_a_generated_launch_calls_the_launcher_as_triton_itself_does():
     code = Code(2)
     line = triton_private.LAUNCH.format(arguments="a0, a1")
     code.add(line, **triton_private.launch_values(compiled), blocks=5, stream=lambda device: "stream", device=0)
-    code.build("launch")("first", "second")
+    code.build()("first", "second")
     theirs, ours = run.call_args_list
     assert ours == theirs

@@ -6,8 +6,9 @@ launches.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from math import gcd
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,19 +16,13 @@ from torch import Tensor
 from opreg import torch_private
 from opreg.accelerator import Gpu, get_accelerator, gpu_count
 from opreg.catalog import BUILT_IN, Planner, Run
-from opreg.contract import Blank
-from opreg.dispatch.call import PLAIN, Call, picker
-from opreg.dispatch.code import Code, variable
+from opreg.contract import Argument, Blank, Strided
+from opreg.dispatch.call import Call, picker
+from opreg.dispatch.code import Code, built, variable
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WIDEST_ACCESS = 16  # bytes
 MAX_ALIGNMENTS = 16  # variants that one plan keeps
-
-
-class Argument(NamedTuple):
-    """One of the op's free integers, read on every call."""
-
-    name: str
 
 
 # What changes from call to call. A blank is allocated afresh, and None is a null pointer.
@@ -50,64 +45,62 @@ class Launch(Protocol):
 Schedule = Callable[[Any, Gpu], Sequence[Launch]]
 
 
-class Replay(NamedTuple):
+@dataclass(frozen=True)
+class Replay:
     """A planner's `prepare`, made from a schedule."""
 
     schedule: Schedule
     by_pointer: bool = True  # Triton's interpreter takes tensors
 
     def __call__(self, call: Call) -> Run:
-        device = call.device
-        if device.type != "cuda" or gpu_count() == 1:
+        if gpu_count() < 2 or call.device.type != "cuda":
             return self._generate(call)
+        device, code = call.device, Code(len(call.args))
         with torch.cuda.device(device):
             run = self._generate(call)
 
-        def on_device(*args: Any) -> Any:
-            if torch_private.current_device() == device.index:
-                return run(*args)
+        def elsewhere(*args: Any) -> Any:
             with torch.cuda.device(device):
                 return run(*args)
 
-        return on_device
+        line = "if $current() != $index: return $elsewhere($args)"
+        code.add(line, current=torch_private.current_device, index=device.index, elsewhere=elsewhere)
+        code.finish_with(run)
+        return code
 
-    def _generate(self, call: Call) -> Run:
-        launches = [launch for launch in self.schedule(call.form, get_accelerator(call.device).gpu) if launch.blocks]
-        code = Code(len(call.args))
-        names: dict[int, str] = {}  # id of a tensor or blank -> the variable that holds it
-        values: dict[int, str] = {}  # and what a launch is given for it
+    def _generate(self, call: Call) -> Code:
+        code, device = Code(len(call.args)), call.device
+        # By the id of a tensor or blank: the variable that holds it, and what a launch is given for it.
+        names: dict[int, tuple[str, str]] = {id(None): ("None", "None")}
         moved = []
-        for i, (path, tensor) in enumerate(zip(call.paths, call.tensors)):
+        for path, tensor in zip(call.paths, call.tensors):
             if id(tensor) not in names:
-                names[id(tensor)] = variable(path)
-                values[id(tensor)] = f"p{i}" if self.by_pointer else variable(path)
-                moved.append(f"(p{i} := {variable(path)}.data_ptr()) & 15 != {tensor.data_ptr() & 15}")
+                name, pointer = variable(path), f"p{len(names)}"
+                names[id(tensor)] = name, pointer if self.by_pointer else name
+                moved.append(f"({pointer} := {name}.data_ptr()) & 15 != {tensor.data_ptr() & 15}")
         code.add(f"if {' or '.join(moved)}: return $realigned($args)", realigned=_Realigned(self, call))
 
-        def allocate(blank: Blank) -> None:
-            name = names[id(blank)] = f"n{len(names)}"
-            values[id(blank)] = f"{name}.data_ptr()" if self.by_pointer else name
-            empty = torch_private.empty_strided_cuda if self.by_pointer else _allocator(call.device)
+        def name_of(item: Live) -> tuple[str, str]:
+            if type(item) is Argument:
+                return "", f"a{call.op.parameters.index(item.name)}"
+            if type(item) is not Blank:
+                return "", str(item)
+            name, pointer = f"n{len(names)}", f"p{len(names)}"
             code.add(
-                f"{name} = $empty($shape, $strides, $dtype)",
-                empty=empty,
-                shape=blank.shape,
-                strides=blank.stride(),
-                dtype=blank.dtype,
+                f"{name} = $empty($shape, $strides, $dtype); {pointer} = {name}.data_ptr()",
+                empty=torch_private.empty_strided_cuda if self.by_pointer else _allocator(device),
+                shape=item.shape,
+                strides=item.stride(),
+                dtype=item.dtype,
             )
+            return names.setdefault(id(item), (name, pointer if self.by_pointer else name))
 
-        def value(item: Live) -> str:
-            if isinstance(item, Argument):
-                return f"a{call.op.parameters.index(item.name)}"
-            return values.get(id(item)) or str(item)
-
-        for item in (*call.form.outputs, *[item for launch in launches for item in launch.live]):
-            if type(item) is Blank and id(item) not in names:
-                allocate(item)
-        for launch in launches:
-            launch.emit(code, call.device, [value(item) for item in launch.live])
-        code.add(f"return {', '.join([names.get(id(output), 'None') for output in call.form.outputs])}")
-        return code.build("launch")
+        results = [(names.get(id(output)) or name_of(output))[0] for output in call.form.outputs]
+        for launch in self.schedule(call.form, get_accelerator(device).gpu):
+            if launch.blocks:
+                launch.emit(code, device, [(names.get(id(item)) or name_of(item))[1] for item in launch.live])
+        code.add(f"return {', '.join(results)}")
+        return code
 
 
 def _allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -127,7 +120,7 @@ class _Realigned:
         if run is None:
             if len(self._runs) >= MAX_ALIGNMENTS:
                 self._runs.clear()
-            run = self._runs[key] = self._replay(Call(self._op, args))
+            run = self._runs[key] = built(self._replay(Call(self._op, args)))
         return run(*args)
 
 
@@ -144,18 +137,23 @@ def register(backend: str, ops: Iterable[Any], replay: Replay, **rules: Callable
         op.register(backend, priority=BUILT_IN[backend])(Planner(replay, _uncovered, **rules))
 
 
-def access_width(x: Tensor | Blank, strides: Sequence[int]) -> int:
-    """How many of a row's elements one aligned access can cover. `strides` ends with the step along a row."""
-    if strides[-1] != 1:
-        return 1
-    item = x.dtype.itemsize
-    address = x.data_ptr() if type(x) in PLAIN else 0  # type: ignore[union-attr]
-    return gcd(WIDEST_ACCESS // item, address // item, *strides[:-1])
+def access_width(*operands: Strided) -> int:
+    """How many elements of a row one aligned access can cover in all of these tensors, which share a dtype.
+
+    It is 0 if a row's elements are not adjacent.
+    """
+    item = operands[0][0].dtype.itemsize
+    width = WIDEST_ACCESS // item
+    for x, strides in operands:
+        if strides[-1] != 1:
+            return 0
+        width = gcd(width, 0 if type(x) is Blank else x.data_ptr() // item, *strides[:-1])  # type: ignore[union-attr]
+    return width
 
 
-def is_packed(x: Tensor | Blank, strides: Sequence[int], count: int) -> bool:
+def is_packed(count: int, *operands: Strided) -> bool:
     """Whether runs of `count` elements, at multiples of `count` along a row, can move in the widest accesses."""
-    return strides[-1] == 1 and access_width(x, strides) >= min(count, WIDEST_ACCESS // x.dtype.itemsize)
+    return access_width(*operands) >= min(count, WIDEST_ACCESS // operands[0][0].dtype.itemsize)
 
 
 def ceil_div(a: int, b: int) -> int:

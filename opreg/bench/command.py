@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 from rich.table import Table
 
 from opreg import catalog
-from opreg.bench.runner import MEASURES, Contender, Row, contenders, default_sizes, jobs
+from opreg.bench.runner import MEASURES, Contender, Job, Row, contenders, default_sizes, jobs
 from opreg.errors import unknown
 from opreg.report import machine
 from opreg.samples import record_of
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace, peers: Callable[[str], Mapping[str, Contend
     facts, usual = machine(), default_sizes()
     dtype = options.dtype or ("float32" if facts["device"] == "cpu" else "bfloat16")
     sizes = {measure: options.tokens or usual.get(measure, (1,)) for measure in options.measure or usual}
-    planned, own, known = [], set[str](), set[str]()
+    planned, own, known = list[Job](), set[str](), set[str]()
     for name in names:
         if record_of(name) is None:
             raise ValueError(f"{name} has no samples to time: add them with opreg.testing.add_record")

@@ -14,7 +14,7 @@ from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.bench.timing import Work, device_time, wall_times
 from opreg.dispatch.call import as_tuple
 from opreg.registry import get_op
-from opreg.samples import Arguments, Make, Sized, differentiable, map_tensors, record_of, tensors_in, with_tensors
+from opreg.samples import Arguments, Make, Sized, differentiable, record_of, tensors_in, with_tensors
 from opreg.testing.compare import TOLERANCE, worst_error
 
 # From a call's arguments, by keyword, to work that is ready to time. None means that it cannot do this call.
@@ -57,6 +57,16 @@ class Row(NamedTuple):
     failures: dict[str, str]
 
 
+class _Inputs(NamedTuple):
+    arguments: Arguments
+    leaves: list[Tensor]
+    incoming: list[Tensor]  # gradients for the results, if the backward is timed
+
+    def work(self, contender: Contender) -> Any:
+        forward = contender(**self.arguments)
+        return partial(_with_backward, forward, self.leaves, self.incoming) if forward and self.incoming else forward
+
+
 @dataclass(frozen=True)
 class Job:
     op: str
@@ -68,57 +78,44 @@ class Job:
     contenders: Mapping[str, Contender] = field(repr=False)
 
     def run(self) -> Row:
-        measure, device = MEASURES[self.measure], get_accelerator().device
-        make = Make(device, self.dtype)
-        first = self._arguments(make, self.tokens)
-        expected = as_tuple(_own(self.op, "torch")(**first)())
-        moved = _fewest_bytes(self.op, first, expected, measure.backward)
-        graphed = measure.on_device and device.type == "cuda"
-        if self.measure == "unseen":
-            sets = [self._arguments(make, tokens) for tokens in UNSEEN_SIZES]
-        else:
-            count = min(MOST_ROTATED, max(2, round(ROTATION_BYTES / moved))) if graphed else 1
-            sets = [first, *[self._arguments(make, self.tokens) for _ in range(count - 1)]]
-        incoming = [[make.normal(*t.shape).to(t.dtype) for t in expected] for _ in sets] if measure.backward else []
-        if measure.backward:  # laid out like the results, as a model's would be
-            incoming = [[torch.empty_like(t).copy_(g) for t, g in zip(expected, grads)] for grads in incoming]
+        measure, make = MEASURES[self.measure], self._make()
+        arguments = self.build(make, self.tokens)
+        results = as_tuple(_own(self.op, "torch")(**arguments)())
+        moved = _fewest_bytes(self.op, arguments, results, measure.backward)
+        graphed = measure.on_device and make.device.type == "cuda"
+        copies = min(MOST_ROTATED, max(2, round(ROTATION_BYTES / moved))) if graphed else 1
+        sizes = UNSEEN_SIZES if self.measure == "unseen" else [self.tokens] * copies
+        sets = [self._inputs(make, tokens, results) for tokens in sizes]
 
-        def works(contender: Contender, sets: Sequence[Arguments]) -> list[Work] | None:
-            calls = [contender(**arguments) for arguments in sets]
-            if calls[0] is None or not measure.backward:
-                return calls[0] and calls  # type: ignore[return-value]
-            leaves = [differentiable(self.op, arguments) for arguments in sets]
-            return [partial(_with_backward, *parts) for parts in zip(calls, leaves, incoming)]
-
-        def sample(contender: Contender) -> tuple[Tensor, ...] | None:
-            fresh = self._arguments(Make(device, self.dtype), self.tokens)  # a peer may write to its inputs
-            kept, incoming[:1] = incoming[:1], [[grad.clone() for grad in grads] for grads in incoming[:1]]
-            calls = works(contender, [fresh])
-            incoming[:1] = kept
-            return calls and as_tuple(calls[0]())  # type: ignore[return-value]
-
-        truth, ready, failures = sample(_own(self.op, "torch")), {}, {}
+        failures, baselines = {}, _baselines(measure, make, moved, arguments, copies)
+        works = dict(baselines)
+        truth = as_tuple(self._inputs(self._make(), self.tokens, results).work(_own(self.op, "torch"))())
         for name, contender in self.contenders.items():
             try:
-                if (actual := sample(contender)) is not None:
-                    _verify(actual, truth, self.dtype, 1 if getattr(contender, "func", None) is _bound else PEER_ALLOWANCE)
-                    ready[name] = works(contender, sets)
+                # The same values again, because a peer may write to its inputs.
+                if trial := self._inputs(self._make(), self.tokens, results).work(contender):
+                    _verify(as_tuple(trial()), truth, self.dtype, 1 if _is_own(contender) else PEER_ALLOWANCE)
+                    works[name] = [inputs.work(contender) for inputs in sets]
             except Exception as error:  # one broken contender should not cost the others their figures
                 failures[name] = f"{type(error).__name__}: {error}"
 
-        baselines = _baselines(measure, make, moved, sets)
         if graphed:
-            torch.cuda.empty_cache()
-            times = {name: _timed_alone(calls) for name, calls in {**baselines, **ready}.items()}
+            times = {name: _timed_alone(calls) for name, calls in works.items()}
         else:
-            times = wall_times({**baselines, **ready}, device, catalog.forget_plans if len(sets) > 1 else None)
+            times = wall_times(works, make.device, catalog.forget_plans if self.measure == "unseen" else None)
         baseline = min(times.pop(name) for name in baselines)
         return Row(self.op, self.case, self.tokens, self.measure, moved, baseline, times, failures)
 
-    def _arguments(self, make: Make, tokens: int) -> Arguments:
-        arguments = self.build(make, tokens)
-        leaves = differentiable(self.op, arguments) if MEASURES[self.measure].grad else []
-        return with_tensors(arguments, leaves, [leaf.detach().requires_grad_() for leaf in leaves])
+    def _make(self) -> Make:
+        return Make(get_accelerator().device, self.dtype)
+
+    def _inputs(self, make: Make, tokens: int, results: Sequence[Tensor]) -> _Inputs:
+        measure, arguments = MEASURES[self.measure], self.build(make, tokens)
+        chosen = differentiable(self.op, arguments) if measure.grad else []
+        leaves = [tensor.detach().requires_grad_() for tensor in chosen]
+        # Laid out like the results, as a model's gradients would be.
+        incoming = [torch.empty_like(t).copy_(make.normal(*t.shape)) for t in results if measure.backward]
+        return _Inputs(with_tensors(arguments, chosen, leaves), leaves, incoming)
 
 
 def _timed_alone(calls: Any) -> float:
@@ -149,15 +146,16 @@ def _fewest_bytes(name: str, arguments: Arguments, results: Sequence[Tensor], ba
         gradient = catalog.find(name).gradient
         reads = inspect.signature(gradient.formula).parameters if gradient else arguments
         saved = tensors_in({key: value for key, value in arguments.items() if key in reads})
-        moved += [*results, *saved, *results[-1:] * ("output" in reads), *differentiable(name, arguments)]
+        saved += results[-1:] if "output" in reads else ()
+        moved += [*results, *saved, *differentiable(name, arguments)]
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in moved)
 
 
-def _baselines(measure: Measure, make: Make, moved: int, sets: Sequence[Arguments]) -> dict[str, list[Work]]:
+def _baselines(measure: Measure, make: Make, moved: int, arguments: Arguments, copies: int) -> dict[str, list[Work]]:
     if not measure.on_device:
-        x = tensors_in(map_tensors(lambda tensor: tensor.detach().contiguous(), sets[0]))[0]
+        x = tensors_in(arguments)[0].contiguous()
         return {"torch.mul": [partial(torch.mul, x, x)]}
-    sources = [make.normal(moved // 2 // make.dtype.itemsize // 8 * 8 + 8) for _ in sets]
+    sources = [make.normal(moved // 2 // make.dtype.itemsize // 8 * 8 + 8) for _ in range(copies)]
     return {"clone": [x.clone for x in sources], "neg": [x.neg for x in sources]}
 
 
@@ -168,6 +166,10 @@ def _bound(op: Any, /, **arguments: Any) -> Work:
 
 def _own(name: str, backend: str | None) -> Callable[..., Work]:
     return partial(_bound, get_op(name, backend=backend))
+
+
+def _is_own(contender: Contender) -> bool:
+    return getattr(contender, "func", None) is _bound
 
 
 def contenders(name: str) -> dict[str, Contender]:
@@ -185,7 +187,13 @@ def default_sizes() -> dict[str, tuple[int, ...]]:
     """For each measure, the numbers of tokens that suit this machine."""
     if get_accelerator().device.type != "cuda":
         return {"forward": (1, 32, 1024), "training": (512,)}
-    return {"call": (1, 32), "recording": (1,), "unseen": (2,), "forward": (1, 32, 2048, 32768), "training": (2048, 16384)}
+    return {
+        "call": (1, 32),
+        "recording": (1,),
+        "unseen": (2,),
+        "forward": (1, 32, 2048, 32768),
+        "training": (2048, 16384),
+    }
 
 
 def jobs(
@@ -202,6 +210,6 @@ def jobs(
     for case, build in cases if all_cases else cases[:1]:
         for measure, counts in sizes.items():
             # Only opreg has plans to miss, and a compiled peer would recompile.
-            field = {key: c for key, c in lineup.items() if measure != "unseen" or getattr(c, "func", None) is _bound}
+            entered = {key: c for key, c in lineup.items() if measure != "unseen" or _is_own(c)}
             for tokens in counts:
-                yield Job(name, case, build, tokens, measure, dtype, field)
+                yield Job(name, case, build, tokens, measure, dtype, entered)

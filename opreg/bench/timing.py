@@ -16,7 +16,9 @@ ROUND_SECONDS = (0.01, 0.05)  # on a CPU and on a GPU: slow work makes fewer cal
 GRAPH_REPLAYS = 9
 
 
-def wall_times(works: Mapping[str, Sequence[Work]], device: torch.device, between: Work | None = None) -> dict[str, float]:
+def wall_times(
+    works: Mapping[str, Sequence[Work]], device: torch.device, between: Work | None = None
+) -> dict[str, float]:
     """Back-to-back calls and one synchronisation, as the median of rounds.
 
     Contenders take turns within each round, so that a drifting clock moves them all alike. One with a single piece of

@@ -11,6 +11,7 @@ from torch import Tensor
 from opreg import torch_private
 from opreg.catalog import OPS, Definition, Run
 from opreg.dispatch.call import Call, Path, as_tuple, picker, replace
+from opreg.dispatch.code import built
 from opreg.preference import Request
 
 
@@ -60,7 +61,7 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     def backward(values: Sequence[Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
         return gradients(replace(skeleton, kept + saved, (*values, *tensors)), tensors, grads)
 
-    recipe = _Recipe(run, picker(saved), picker(kept), declared and "output" in reads, backward)
+    recipe = _Recipe(built(run), picker(saved), picker(kept), declared and "output" in reads, backward)
     differentiable = picker(inputs)
     return lambda *args: _apply((recipe, args), *differentiable(args))
 

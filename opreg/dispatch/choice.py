@@ -1,7 +1,6 @@
 """Choosing a backend: who is asked, in what order, and what happens when they decline."""
 
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,14 +19,12 @@ class Explanation(NamedTuple):
     declined: dict[str, str]
     note: str = ""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [(name, f"declined: {reason}") for name, reason in self.declined.items()]
         rows.append((self.backend, "runs") if self.backend else ("", "raises UnsupportedError"))
         width = max(len(name) for name, _ in rows)
         lines = [f"  {name:{width}}  {verdict}" for name, verdict in rows]
         return "\n".join([f"{self.op}: {self.note}" if self.note else self.op, *lines])
-
-    __repr__ = __str__
 
 
 class Choice:
@@ -65,22 +62,13 @@ class Choice:
         return Explanation(self.call.op.name, None if raises else backend or "torch", self.declined, note)
 
     def _first_to_accept(self) -> str | None:
-        for backend, by_name in self._candidates():
-            reason = None if backend == "torch" else self._ask(backend, by_name)
-            if reason is None:
-                return backend
-            self.declined[backend] = reason
+        for asked in self.request.backends:
+            for backend in self.call.op.ranking if asked == AUTO else (asked,):
+                reason = None if backend == "torch" else self._ask(backend, by_name=asked != AUTO)
+                if reason is None:
+                    return backend
+                self.declined[backend] = reason
         return None
-
-    def _candidates(self) -> Iterator[tuple[str, bool]]:
-        for backend in self.request.backends:
-            if backend != AUTO:
-                yield backend, True
-                continue
-            # Among equal priorities, the latest to register comes first.
-            ranked = [item for item in self.call.op.priorities().items() if item[1] is not None]
-            for name, _ in reversed(sorted(ranked, key=lambda item: item[1] or 0)):  # noqa: C413
-                yield name, False
 
     def _ask(self, backend: str, by_name: bool) -> str | None:
         """Why `backend` will not run the call, or None if it will."""

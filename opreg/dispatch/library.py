@@ -147,5 +147,7 @@ def _source_hash(op: Definition) -> str:
     for function in (op.function, op.gradient and op.gradient.formula):
         if code := getattr(function, "__code__", None):
             file = Path(code.co_filename)
-            digest.update(file.read_bytes() if file.is_file() else repr((code.co_code, code.co_consts, code.co_names)).encode())
+            digest.update(
+                file.read_bytes() if file.is_file() else repr((code.co_code, code.co_consts, code.co_names)).encode()
+            )
     return digest.hexdigest()[:16]

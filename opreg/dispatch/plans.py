@@ -1,7 +1,7 @@
 """The hot path: the function that users call, its cache of plans, and the guard of each plan.
 
-A plan is a pair of functions of the op's arguments. `matches` says whether they are like those of the call that
-the plan was made for, and `run` does the work. So a repeated call checks nothing else and chooses nothing.
+A plan is a function of the op's arguments. It returns None unless they are like those of the call that it was made
+for, and otherwise does the work. So a repeated call checks nothing else and chooses nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +21,6 @@ from opreg.preference import state
 MAX_KEYS = 512
 MAX_PLANS_PER_KEY = 16
 
-Plan = tuple[Callable[..., bool], Run]
-
 # The key is only a hint, so it is the cheapest one that tells most calls apart.
 _ENTRY = """\
 def entry{signature}:
@@ -31,9 +29,9 @@ def entry{signature}:
             _candidates = _plans[{first}.numel()]
         except _UNPLANNED:
             _candidates = ()
-        for _matches, _run in _candidates:
-            if _matches({args}):
-                return _run({args})
+        for _plan in _candidates:
+            if (_result := _plan({args})) is not None:
+                return _result
     return _dispatch(_op, _request, ({args},))
 """
 
@@ -45,7 +43,7 @@ def make_entry(op: Definition, request: str | None, dispatch: Callable[..., Any]
     """
     bare = [Parameter(parameter.name, parameter.kind) for parameter in op.signature.parameters.values()]
     signature = op.signature.replace(parameters=bare, return_annotation=op.signature.empty)
-    plans: dict[int, Sequence[Plan]] = {}
+    plans: dict[int, Sequence[Run]] = {}
     namespace: dict[str, Any] = {
         "_dynamo_is_tracing": torch.compiler.is_dynamo_compiling,
         "_UNPLANNED": (KeyError, AttributeError, TypeError),  # a new size, no tensor, a symbolic size
@@ -70,50 +68,61 @@ def make_entry(op: Definition, request: str | None, dispatch: Callable[..., Any]
 
 def store(call: Call, request: str | None, preference: str, run: Run, verdicts: Sequence[tuple[Run, Any]]) -> None:
     """Keep `run` for calls like this one, while each `supports` in `verdicts` gives the same answer."""
-    if not isinstance(call.args[0], Tensor):
-        return
-    code = Code(len(call.args))
+    guard, free = _Guard(), call.form.free_integers()
     if request is None:
-        code.add("if $state.preference != $planned: return False", state=state, planned=preference)
+        guard.add("$state.preference == $preference", state=state, preference=preference)
     if call.needs_grad:
-        code.add("if $enabled() is not $planned: return False", enabled=torch.is_grad_enabled, planned=call.recording)
-    code.add(f"if {torch_private.DUAL_LEVEL_TEST}: return False", forward_ad=forward_ad)
-
-    distinct: dict[int, tuple[str, Tensor]] = {}
-    free = call.form.free_integers()
+        guard.add(f"$grad_enabled() is {call.recording}", grad_enabled=torch.is_grad_enabled)
     for i, (name, value) in enumerate(zip(call.op.parameters, call.args)):
         if name in free:
-            low, high = free[name]
-            code.add(f"if type(a{i}) is not int or not $low <= a{i} <= $high: return False", low=low, high=high)
-        elif not _guard(code, (i,), value, distinct):
+            guard.add(f"type(a{i}) is int and $low{i} <= a{i} <= $high{i}")
+            guard.values[f"low{i}"], guard.values[f"high{i}"] = free[name]
+        elif not guard.cover((i,), value):
             return
-    names, tensors = zip(*distinct.values())
-    code.add(f"if not $check({', '.join(names)}): return False", check=torch_private.tensor_guard(tensors))
+    if call.paths[0] != (0,):
+        return  # the entry finds plans by the first argument's size
+    names, tensors = zip(*guard.tensors.values())
+    check = torch_private.tensor_guard(tensors)
+    guard.add(f"{torch_private.NO_DUAL_LEVEL} and $check({', '.join(names)})", forward_ad=forward_ad, check=check)
+
+    code = Code(len(call.args))
+    code.add(f"if not ({' and '.join(guard.tests)}): return None", **guard.values)
     for supports, verdict in verdicts:  # it may look at pointers or at anything else
-        code.add("if $supports($args) != $verdict: return False", supports=supports, verdict=verdict)
-    code.add("return True")
+        code.add("if $supports($args) != $verdict: return None", supports=supports, verdict=verdict)
+    code.finish_with(run)
 
     plans, key = call.op.entries[request].plans, call.args[0].numel()
     if len(plans) >= MAX_KEYS:
         plans.clear()  # plans in use come back after one miss each, and hits pay for no bookkeeping
-    plans[key] = ((code.build("matches"), run), *plans.get(key, ())[: MAX_PLANS_PER_KEY - 1])
+    plans[key] = (code.build(), *plans.get(key, ())[: MAX_PLANS_PER_KEY - 1])
 
 
-def _guard(code: Code, path: Path, value: Any, distinct: dict[int, tuple[str, Tensor]]) -> bool:
-    """Add the test for one value. False means that it could change unseen, so no plan may rely on it."""
-    name = variable(path)
-    if value is None or value is True or value is False:
-        code.add(f"if {name} is not {value}: return False")
-    elif isinstance(value, Tensor):
-        if id(value) in distinct:  # torch's guard takes no tensor twice
-            code.add(f"if {name} is not {distinct[id(value)][0]}: return False")
+class _Guard:
+    def __init__(self) -> None:
+        self.tests: list[str] = []
+        self.values: dict[str, Any] = {}
+        self.tensors: dict[int, tuple[str, Tensor]] = {}
+
+    def add(self, test: str, **values: Any) -> None:
+        self.tests.append(test)
+        self.values |= values
+
+    def cover(self, path: Path, value: Any) -> bool:
+        """Add the test for one value. False means that it could change unseen, so no plan may rely on it."""
+        name, n = variable(path), len(self.values)
+        if value is None or value is True or value is False:
+            self.tests.append(f"{name} is {value}")
+        elif isinstance(value, (int, float, str, torch.dtype, torch.device)):
+            self.tests.append(f"type({name}) is $kind{n} and {name} == $value{n}")
+            self.values[f"kind{n}"], self.values[f"value{n}"] = type(value), value
+        elif isinstance(value, Tensor):
+            first, _ = self.tensors.setdefault(id(value), (name, value))
+            if first != name:  # torch's guard takes no tensor twice
+                self.tests.append(f"{name} is {first}")
+        elif type(value) in (list, tuple, torch.Size):
+            self.tests.append(f"type({name}) is $kind{n} and len({name}) == $size{n}")
+            self.values[f"kind{n}"], self.values[f"size{n}"] = type(value), len(value)
+            return all(self.cover((*path, j), item) for j, item in enumerate(value))
         else:
-            distinct[id(value)] = name, value
-    elif isinstance(value, (int, float, str, torch.dtype, torch.device)):
-        code.add(f"if type({name}) is not $kind or {name} != $value: return False", kind=type(value), value=value)
-    elif isinstance(value, (list, tuple)):
-        code.add(f"if type({name}) is not $kind or len({name}) != $size: return False", kind=type(value), size=len(value))
-        return all(_guard(code, (*path, j), item, distinct) for j, item in enumerate(value))
-    else:
-        return False
-    return True
+            return False
+        return True

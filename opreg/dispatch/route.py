@@ -14,6 +14,7 @@ from opreg.contract import Blank, Expect
 from opreg.dispatch import autograd, library, plans, writes
 from opreg.dispatch.call import PLAIN, Call, as_result, as_tuple
 from opreg.dispatch.choice import Choice, Explanation
+from opreg.dispatch.code import built
 from opreg.errors import UnsupportedError
 from opreg.preference import AUTO, Request
 
@@ -93,10 +94,10 @@ def _plan(call: Call, request: str | None) -> Run:
     choice = Choice(call, asked)
     backend, kernel, planned = choice.prepare()
     run = kernel if kernel and planned else _arranged(op.name, kernel or op.fallback, _blanks(call))
-    if call.device.type == "cpu" and (indices := call.form.indices()):
-        run = _bounded(call, run, *indices)
+    if call.tensors[0].is_cpu and (indices := call.form.indices()):
+        run = _bounded(call, built(run), *indices)
     if _watchers:
-        run = partial(_watched, op.name, backend, run)
+        run = partial(_watched, op.name, backend, built(run))
     if copying:
         run = writes.checked(call, run if planned else None, copying)
     elif kernel and call.recording:

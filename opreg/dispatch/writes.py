@@ -79,13 +79,13 @@ def checked(call: Call, direct: Run | None, copying: Run) -> Run:
     code.add("safe = $direct", direct=direct is not None)
     filled = {path: tensor for path, tensor in zip(call.paths, call.tensors) if tensor.numel()}
     for i, path in enumerate(filled):
-        code.add(f"p{i} = {variable(path)}.data_ptr()")
+        code.add(f"w{i} = {variable(path)}.data_ptr()")
     for i, (path, target) in enumerate(filled.items()):
         for j, (other_path, other) in enumerate(filled.items()):
             if path in targets and path != other_path and (other_path not in targets or j > i):
                 mine, theirs = Footprint.of(target), Footprint.of(other)
                 code.add(
-                    f"if $low < p{j} - p{i} < $high and not $apart(p{j} - p{i}): safe = False",
+                    f"if $low < w{j} - w{i} < $high and not $apart(w{j} - w{i}): safe = False",
                     low=-theirs.span,
                     high=mine.span,
                     apart=_apart(call, path, other_path, mine, theirs),
@@ -94,8 +94,8 @@ def checked(call: Call, direct: Run | None, copying: Run) -> Run:
         code.add("$refuse($args)", refuse=_leaf_check(name, list(targets)))
     code.add("if not safe: return $copying($args)", copying=copying)
     code.add(f"$bump(({', '.join(map(variable, targets))},))", bump=increment_version)
-    code.add("return $direct($args)", direct=direct)
-    return code.build("write")
+    code.finish_with(direct or copying)
+    return code
 
 
 def _apart(call: Call, path: Path, other_path: Path, mine: Footprint, theirs: Footprint) -> Callable[[int], bool]:

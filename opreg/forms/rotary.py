@@ -1,11 +1,14 @@
 """Checks a rotary call, and reduces its many forms to one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opreg.contract import Blank, Expect, Form, like
+from opreg.contract import Argument, Expect, Form, Strided, like
+
+_OFFSET = Argument("offset")
 
 
 class Geometry(NamedTuple):
@@ -47,30 +50,71 @@ class Rotation(Form):
         rows, tokens = self.cos.shape[0], 1 if self.geometry.gathers else self.geometry.length
         return self.index, rows - tokens, f"for a table of {rows} rows"
 
-    # A kernel sees every operand as [batch, token, head, channel], with stride 0 where it has nothing to step over.
+    def for_kernels(self) -> "Operands":
+        geometry, q, cos, index = self.geometry, self.inputs[0], self.cos, self.index
+        batch, length, q_heads, channels = geometry.bshd(q.shape, 1)
+        inputs = [(x, geometry.bshd(_steps(x), 0)) for x in self.inputs]
+        outputs = [(y, geometry.bshd(y.stride(), 0)) for y in self.outputs] if self.outputs[0] is not q else inputs
+        tables = []
+        for table in (cos, self.sin):
+            steps = _steps(table)
+            if len(steps) < q.ndim:
+                steps = steps[0] if len(steps) == 3 else 0, steps[-2], 0, steps[-1]
+            tables.append((table, geometry.bshd(steps, 0) if cos.ndim == q.ndim else steps))
+        steps = () if index is None else _steps(index)
+        index_steps = (0, 0, *steps)[-2:] if geometry.gathers else (*steps, 0, 0)[:2]
+        k_heads = geometry.bshd(self.inputs[1].shape, 1)[2] if len(inputs) == 2 else 0
+        return Operands(
+            batch * length,
+            (q_heads, k_heads),
+            geometry.rotated // 2,
+            channels,
+            geometry.rotated < channels and outputs is not inputs,
+            inputs,
+            outputs,
+            tables,
+            (
+                q,
+                self.inputs[-1],
+                self.outputs[0],
+                self.outputs[-1],
+                cos,
+                self.sin,
+                index,
+                _OFFSET if index is None else 0,
+            ),
+            (
+                *(*inputs[0][1], *inputs[-1][1], *outputs[0][1], *outputs[-1][1], *tables[0][1], *tables[1][1]),
+                *(q_heads, k_heads, *index_steps, int(not geometry.gathers), cos.shape[0]),
+            ),
+        )
 
-    def strides(self, x: Tensor | Blank) -> tuple[int, ...]:
-        return self.geometry.bshd(_steps(x), 0)
 
-    def table_strides(self, table: Tensor) -> tuple[int, ...]:
-        if table.ndim == self.inputs[0].ndim:
-            return self.strides(table)
-        *batch, row, entry = _steps(table)
-        return batch[0] if batch else 0, row, 0, entry
+class Operands(NamedTuple):
+    """A rotation as a GPU kernel sees it: each tensor with its strides over [batch, token, head, channel]."""
 
-    def index_strides(self) -> tuple[int, ...]:
-        """Over (batch, token)."""
-        steps = () if self.index is None else _steps(self.index)
-        return (0, 0, *steps)[-2:] if self.geometry.gathers else (*steps, 0, 0)[:2]
+    tokens: int
+    heads: tuple[int, int]  # of q and of k
+    pairs: int
+    channels: int
+    copies: bool  # channels past the rotary width must reach a new tensor
+    inputs: Sequence[Strided]
+    outputs: Sequence[Strided]
+    tables: Sequence[Strided]
+    # The arguments that both backends' kernels begin with. Without a k, q stands in and has no heads.
+    live: tuple[Any, ...]
+    integers: tuple[int, ...]
 
 
-def _steps(x: Tensor | Blank) -> tuple[int, ...]:
+def _steps(x: Tensor) -> tuple[int, ...]:
+    """Strides, with 0 where there is nothing to step over."""
     return tuple([0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())])
 
 
 def rotation(
     op: str,
     named: dict[str, Any],
+    transposed: bool,
     cos: Any,
     sin: Any,
     interleaved: Any,
@@ -79,7 +123,6 @@ def rotation(
     offset: Any,
     positions: Any,
     rotary_dim: Any,
-    transposed: bool = False,
 ) -> Rotation:
     expect = Expect(op)
     names, inputs = tuple(named), tuple(named.values())
@@ -131,7 +174,9 @@ def rotation(
         else:
             expect.shape("offset", index, (batch,), (1,), ())
         if first + length > rows:
-            raise expect.value("cos", f"have {first + length} rows, for {length} tokens at offset {first}", f"has {rows}")
+            raise expect.value(
+                "cos", f"have {first + length} rows, for {length} tokens at offset {first}", f"has {rows}"
+            )
 
     geometry = Geometry(heads_first, length, rotated, per_channel, interleaved, positions is not None, transposed)
     outputs = inputs if inplace else tuple([like(tensor) for tensor in inputs])
@@ -168,7 +213,9 @@ def _width(expect: Expect, channels: int, cos: Tensor, rotary_dim: Any) -> tuple
             return rotary_dim, False
         if entries == rotary_dim:
             return rotary_dim, True
-        raise expect.value("cos", f"be {rotary_dim // 2} or {rotary_dim} wide for that rotary_dim", f"is {entries} wide")
+        raise expect.value(
+            "cos", f"be {rotary_dim // 2} or {rotary_dim} wide for that rotary_dim", f"is {entries} wide"
+        )
     if 2 * entries == channels or (2 * entries < channels and cos.ndim == 2):
         return 2 * entries, False
     if entries == channels and channels % 2 == 0:

@@ -12,16 +12,18 @@ from opreg.sharding import Instead, Split, along
 
 
 def _check(x: Any, cos: Any, sin: Any, *options: Any) -> Rotation:
-    return rotation("rotary_emb", {"x": x}, cos, sin, *options)
+    return rotation("rotary_emb", {"x": x}, False, cos, sin, *options)
 
 
 def _check_qk(q: Any, k: Any, cos: Any, sin: Any, *options: Any) -> Rotation:
-    return rotation("rotary_emb_qk", {"q": q, "k": k}, cos, sin, *options)
+    return rotation("rotary_emb_qk", {"q": q, "k": k}, False, cos, sin, *options)
 
 
-def _check_backward(dq: Tensor, dk: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, *options: Any) -> Rotation:
+def _check_backward(
+    dq: Tensor, dk: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, *options: Any
+) -> Rotation:
     grads = {"dq": dq} if dk is None else {"dq": dq, "dk": dk}
-    return rotation("_rotary_backward", grads, cos, sin, interleaved, False, *options, transposed=True)
+    return rotation("_rotary_backward", grads, True, cos, sin, interleaved, False, *options)
 
 
 @define("_rotary_backward", check=_check_backward)
@@ -81,7 +83,9 @@ def _sharding_qk(q: Any, k: Any, *rest: Any) -> Split | Instead:
     return Instead([("rotary_emb", (q, *rest)), ("rotary_emb", (k, *rest))])
 
 
-@define("rotary_emb", check=_check, gradient=Gradient(("x",), _gradient), sharding=lambda *args: _sharding(_check(*args)))
+@define(
+    "rotary_emb", check=_check, gradient=Gradient(("x",), _gradient), sharding=lambda *args: _sharding(_check(*args))
+)
 def rotary_emb(
     x: Tensor,
     cos: Tensor,

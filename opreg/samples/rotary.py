@@ -104,10 +104,14 @@ INVALID = {
     "integer-table": (_call(_X, (5, 8), torch.int32), TypeError, "cos must be a floating-point tensor"),
     "float-positions": (_call(_X, (5, 8), positions=lambda m: m.normal(5)), TypeError, "int32 or int64"),
     "few-positions": (_call(_X, (5, 8), positions=lambda m: m.integers(5, 4)), ValueError, "positions must have shape"),
-    "offset-and-positions": (_call(_X, (9, 8), offset=1, positions=lambda m: m.integers(5, 5)), ValueError, "offset must be 0"),
+    "offset-and-positions": (
+        _call(_X, (9, 8), offset=1, positions=lambda m: m.integers(5, 5)),
+        ValueError,
+        "offset must be 0",
+    ),
     "offset-into-rows": (_call(_X, (2, 5, 8), offset=1), ValueError, "cos must be [P, W]"),
     "mixed-devices": (_call(_X, (5, 8), sin=lambda m: torch.empty(5, 8, device="meta")), ValueError, "is on meta"),
-}  # fmt: skip
+}
 
 
 def _typical(make: Make, tokens: int) -> Arguments:

@@ -20,7 +20,7 @@ from opreg.testing.compare import assert_close
 TYPICAL_TOKENS = 5
 
 
-class Skip(Exception):  # noqa: N818
+class Skip(Exception):
     """This machine, or this outside backend, cannot run the cell. The message says why."""
 
 
@@ -95,7 +95,7 @@ class Cell:
         return self.definition.fallback(*self.definition.positional(**arguments))
 
     def leaves(self, arguments: Arguments, chosen: Sequence[Tensor] | None = None) -> tuple[Arguments, list[Tensor]]:
-        """The arguments with `chosen`, by default all that training differentiates, as new leaves on the same memory."""
+        """The arguments with new leaves on the memory of `chosen`: by default, of all that training differentiates."""
         chosen = list(differentiable(self.name, arguments) if chosen is None else chosen)
         leaves = [tensor.detach().requires_grad_() for tensor in chosen]
         return with_tensors(arguments, chosen, leaves), leaves

@@ -89,8 +89,8 @@ def second_derivative(cell: Cell) -> None:
 
     def penalty(function: Any, **arguments: Any) -> Tensor:
         results = as_tuple(function(**arguments))
-        loss = sum((result.square() * grad).sum() for result, grad in zip(results, cell.incoming(results)))
-        gradients = torch.autograd.grad(loss, differentiable(cell.name, arguments), create_graph=True)
+        losses = [(result.square() * grad).sum() for result, grad in zip(results, cell.incoming(results))]
+        gradients = torch.autograd.grad(losses, differentiable(cell.name, arguments), create_graph=True)
         return torch.cat([gradient.flatten() for gradient in gradients]).square()
 
     arguments = cell.arguments()

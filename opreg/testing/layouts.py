@@ -32,6 +32,7 @@ def views(cell: Cell) -> None:
     """After an aligned call, each tensor in turn is misaligned, then all are strided, then all transposed."""
     arguments = cell.arguments()
     tensors = tensors_in(arguments)
+    changes: list[tuple[list[Tensor], Callable[[Tensor], Tensor]]]
     changes = [([tensor], shifted) for tensor in tensors] + [(tensors, stepped), (tensors, transposed)]
     expected = cell.outcome(cell.fallback, arguments)
     with cell.served():
@@ -93,7 +94,7 @@ def huge_offsets(cell: Cell) -> None:
         cell.assert_agree(cell.outcome(cell.op, wide, incoming=list(map(spread, incoming))), expected)
         if "inplace" in cell.definition.parameters:
             assert_close(as_tuple(cell.op(**wide, inplace=True)), expected.results, cell.dtype)
-    del memory, wide
+    memory.untyped_storage().resize_(0)
     torch.cuda.empty_cache()
 
 

@@ -115,7 +115,9 @@ def other_tensors(cell: Cell) -> None:
     arguments = cell.arguments()
     real = as_tuple(cell.op(**arguments))
     with torch_private.fake_mode() as mode:
-        fake = cell.outcome(cell.op, map_tensors(mode.from_tensor, arguments), incoming=list(map(mode.from_tensor, real)))
+        fake = cell.outcome(
+            cell.op, map_tensors(mode.from_tensor, arguments), incoming=list(map(mode.from_tensor, real))
+        )
     meta = as_tuple(cell.op(**map_tensors(lambda tensor: tensor.to("meta"), arguments)))
     for results in (fake.results, meta):
         assert [(t.shape, t.dtype) for t in results] == [(t.shape, t.dtype) for t in real]

@@ -26,6 +26,12 @@ _CONFIG_BYTES = _BEFORE_STREAM.size + 8 + _AFTER_STREAM.size
 _MAX_ARGUMENT_BYTES = 4096
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
+# One `pack_into` writes the whole config and all arguments, so a plan owns no driver objects.
+_LAUNCH = """\
+buffer, config, parameters = $staging.views
+$pack(buffer, 0, $before, $stream($device), $after, {}, $fixed)
+if status := $launch(config, $function, parameters, 0)[0]: raise $failure(status, "launching a kernel")"""
+
 
 class Launch(NamedTuple):
     """A launch of the kernel in kernels/`kernel`.cu, whose struct `Args` holds `live`, `integers` and `floats`."""
@@ -39,7 +45,7 @@ class Launch(NamedTuple):
     floats: Sequence[float] = ()
     shared_bytes: int = 0
     cluster: int = 1  # blocks that run together and can read each other's shared memory
-    early: bool = False  # start while the stream's previous kernel drains; the kernel must `await_inputs()`
+    early: bool = True  # start while the stream's previous kernel drains; the kernel must `await_inputs()`
 
     def _fixed(self) -> bytes:
         floats = array("f", self.floats).tobytes()
@@ -50,25 +56,19 @@ class Launch(NamedTuple):
         return Variant(self.kernel, tuple(self.constants.items()), size)
 
     def emit(self, code: Code, device: torch.device, values: Sequence[str]) -> None:
-        arch, fixed = get_accelerator(device).gpu.arch, self._fixed()
-        function = _load(self.variant(), device.index, arch, self.shared_bytes > _DEFAULT_SHARED_LIMIT)
-        # One `pack_into` writes the whole config and all arguments, so a plan owns no driver objects.
-        code.add("buffer, config, parameters = $staging.views", staging=_staging(device.index))
+        arch, index, fixed = get_accelerator(device).gpu.arch, device.index, self._fixed()
         code.add(
-            f"$pack(buffer, 0, $before, $stream($device), $after, {', '.join(values).replace('None', '0')}, $fixed)",
+            _LAUNCH.format(", ".join(values).replace("None", "0")),
+            staging=_staging(index),
             pack=_packer(len(values), len(fixed)),
             before=_BEFORE_STREAM.pack(self.blocks, 1, 1, *self.threads, 1, self.shared_bytes),
             stream=torch_private.current_stream,
-            device=device.index,
+            device=index,
             after=_attributes(self.early and arch >= 90, self.cluster),
             fixed=fixed,
-        )
-        code.add(
-            "if status := $launch(config, $function, parameters, 0)[0]: raise $failure(status, $name)",
             launch=driver.cuLaunchKernelEx,
-            function=function,
+            function=_load(self.variant(), index, arch, self.shared_bytes > _DEFAULT_SHARED_LIMIT),
             failure=_failure,
-            name=f"launching {self.kernel}",
         )
 
 
@@ -103,7 +103,7 @@ _staging = cache(_Staging)
 
 @cache
 def _packer(live: int, fixed_bytes: int) -> Any:
-    return struct.Struct(f"{_BEFORE_STREAM.size}sP{_AFTER_STREAM.size}s{live}P{fixed_bytes}s").pack_into
+    return struct.Struct(f"{_BEFORE_STREAM.size}sn{_AFTER_STREAM.size}s{live}n{fixed_bytes}s").pack_into
 
 
 _attribute_arrays: list[Any] = []  # plans hold only their addresses

@@ -66,7 +66,7 @@ def _sines(geometry: Geometry, sin: Tensor) -> Any:
     return _sides(geometry, sin)[:: -1 if geometry.transposed else 1]
 
 
-def _rotate_into(geometry: Geometry, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, aliased: bool) -> None:
+def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
     wide = widen(x)
     scratch = aliased or wide is not x
     if not geometry.per_channel:
@@ -116,7 +116,7 @@ def _prepare(call: Call) -> Run:
                     y[..., rotated:] = x[..., rotated:]
                 x, y = x[..., :rotated], y[..., :rotated]
             for block in _blocks([y, x, cos, sin]):
-                _rotate_into(geometry, *block, aliased=not layout)  # type: ignore[misc]
+                _rotate_into(geometry, not layout, *block)
         return as_result(results)
 
     return run

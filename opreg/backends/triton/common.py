@@ -13,8 +13,4 @@ def multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def locate(base: tl.tensor, row: tl.tensor, column: tl.tensor, step: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """Pointers to elements of rows. A RUN above 0 says that the step is 1 and rows start at multiples of it."""
-    if RUN > 0:
-        pointers = base + multiple(row, RUN) + column
-    else:
-        pointers = base + row + column * step
-    return pointers
+    return base + multiple(row, RUN) + column if RUN > 0 else base + row + column * step

@@ -47,7 +47,12 @@ class Variant(NamedTuple):
         constants = {name: None for name, kind in types.items() if kind == "constexpr"} | dict(self.constants)
         aligned = [name for name, (_, is_aligned) in zip(names, self.live) if is_aligned]
         # Without fusion the compiler joins no multiply and add on its own, so all variants round alike.
-        options = {"num_warps": self.warps, "enable_fp_fusion": False, "debug": self.asserts, "sanitize_overflow": False}
+        options = {
+            "num_warps": self.warps,
+            "enable_fp_fusion": False,
+            "debug": self.asserts,
+            "sanitize_overflow": False,
+        }
         return triton_private.compile_kernel(self.kernel, types, constants, aligned, options, target)
 
 

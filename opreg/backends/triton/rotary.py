@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
-from opreg.backends.schedule import Argument, access_width, ceil_div, ceil_pow2
+from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
 from opreg.backends.triton.common import locate, multiple
 from opreg.backends.triton.launcher import Launch, register
 from opreg.forms.rotary import Rotation
@@ -113,46 +113,30 @@ def rotary(
 
 
 def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
-    geometry, cos, sin = form.geometry, form.cos, form.sin
-    (q, k), (q_out, k_out) = (form.inputs * 2)[:2], (form.outputs * 2)[:2]
-    batch, length, q_heads, channels = geometry.bshd(q.shape, 1)
-    k_heads = geometry.bshd(k.shape, 1)[2] if len(form.inputs) == 2 else 0
-    pairs = geometry.rotated // 2
-    copies = geometry.rotated < channels and q_out is not q
-    from_q, from_k, to_q, to_k = map(form.strides, (q, k, q_out, k_out))
-    from_cos, from_sin = form.table_strides(cos), form.table_strides(sin)
-
+    geometry, seen = form.geometry, form.for_kernels()
+    pairs, channels = seen.pairs, seen.channels
     tile_pairs = min(max(ceil_pow2(pairs), 16), 256)
-    tile_heads = min(8 if q_heads + k_heads > 4 else 2, TILE_PAIRS // tile_pairs)
+    tile_heads = min(8 if sum(seen.heads) > 4 else 2, TILE_PAIRS // tile_pairs)
     tile_tokens = TILE_PAIRS // (tile_pairs * tile_heads)
-    groups = ceil_div(q_heads, tile_heads) + ceil_div(k_heads, tile_heads)
-    chunks = ceil_div(pairs, tile_pairs) + (ceil_div(channels - 2 * pairs, 2 * tile_pairs) if copies else 0)
-    run = gcd(pairs, channels if copies else 0, 16 // q.element_size())
-
-    def shared_run(*operands: tuple) -> int:
-        return min(min(access_width(*operand), run) if operand[1][3] == 1 else 0 for operand in operands)
-
+    groups = ceil_div(seen.heads[0], tile_heads) + ceil_div(seen.heads[1], tile_heads)
+    chunks = ceil_div(pairs, tile_pairs) + (ceil_div(channels - 2 * pairs, 2 * tile_pairs) if seen.copies else 0)
+    run = gcd(pairs, channels if seen.copies else 0, 16 // form.inputs[0].element_size())
     constants = {
         "TOKENS": tile_tokens,
         "HEADS": tile_heads,
         "PAIRS": tile_pairs,
         "RUN": run,
-        "X_RUN": shared_run((q, from_q), (k, from_k)),
-        "Y_RUN": shared_run((q_out, to_q), (k_out, to_k)),
-        "TABLE_RUN": shared_run((cos, from_cos), (sin, from_sin)),
+        "X_RUN": min(run, access_width(*seen.inputs)),
+        "Y_RUN": min(run, access_width(*seen.outputs)),
+        "TABLE_RUN": min(run, access_width(*seen.tables)),
         "INTERLEAVED": geometry.interleaved,
         "PER_CHANNEL": geometry.per_channel,
         "TRANSPOSED": geometry.transposed,
-        "COPIES": copies,
+        "COPIES": seen.copies,
     }
-    live = (q, k, q_out, k_out, cos, sin, form.index, Argument("offset") if form.index is None else 0)
-    integers = (
-        *(*from_q, *from_k, *to_q, *to_k, *from_cos, *from_sin, q_heads, k_heads),
-        *(*form.index_strides(), int(not geometry.gathers), cos.shape[0]),
-        *(batch * length, length, pairs, channels, groups, chunks),
-    )
-    blocks = ceil_div(batch * length, tile_tokens) * groups * chunks
-    return [Launch(rotary, constants, blocks, WARPS, live, integers, asserts=form.index is not None)]
+    integers = (*seen.integers, seen.tokens, geometry.length, pairs, channels, groups, chunks)
+    blocks = ceil_div(seen.tokens, tile_tokens) * groups * chunks
+    return [Launch(rotary, constants, blocks, WARPS, seen.live, integers, asserts=form.index is not None)]
 
 
 register(OPS, schedule)

@@ -26,7 +26,12 @@ def parameter_names(kernel: Any) -> list[str]:
 
 
 def compile_kernel(
-    kernel: Any, types: dict[str, str], constants: dict[str, Any], aligned: list[str], options: dict[str, Any], target: Any
+    kernel: Any,
+    types: dict[str, str],
+    constants: dict[str, Any],
+    aligned: list[str],
+    options: dict[str, Any],
+    target: Any,
 ) -> Any:
     """Compile for `target`, or for the current GPU if that is None. `aligned` names 16-byte aligned pointers."""
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}

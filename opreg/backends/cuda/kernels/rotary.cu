@@ -42,7 +42,7 @@ inline void load_table(const Table* row, i64 step, const i64 (&at)[2], float (&e
   }
 }
 
-KERNEL(256) rotary(const __grid_constant__ Args args) {
+KERNEL(64) rotary(const __grid_constant__ Args args) {
   i64 b = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   if (b >= args.total_groups) return;
   const i64 group = args.groups.peel(b), s = args.tokens.peel(b);
