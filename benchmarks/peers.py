@@ -8,6 +8,7 @@ prepare once. It returns None for a call that the peer cannot do.
 
 import argparse
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -50,9 +51,61 @@ def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=
     return partial(apply_rope_with_cos_sin_cache, positions, *flat, head, torch.cat((cos, sin), -1), not interleaved)
 
 
+def liger(name, *options):
+    """A function of Liger's that takes the tensors in opreg's order, and then `options`."""
+
+    def adapter(**tensors):
+        return partial(
+            getattr(import_module("liger_kernel.transformers.functional"), name), *tensors.values(), *options
+        )
+
+    return adapter
+
+
+def liger_swiglu(x, up=None, bias=None):
+    # Its backward overwrites gate and up, and it would copy the halves of a packed tensor.
+    return liger("liger_swiglu")(x=x, up=up) if up is not None and bias is None else None
+
+
+def flashinfer_gated(name):
+    def adapter(x, up=None, bias=None):
+        fits = up is None and bias is None and x.is_contiguous() and x.shape[-1] % 16 == 0
+        return partial(getattr(import_module("flashinfer"), name), x) if fits and not x.requires_grad else None
+
+    return adapter
+
+
+def flashinfer_rms_norm(x, weight, residual=None):
+    import flashinfer
+
+    if x.requires_grad or not x.is_contiguous() or (residual is not None and x.ndim > 2):
+        return None
+    if residual is None:
+        return partial(flashinfer.rmsnorm, x, weight)
+    return lambda: flashinfer.fused_add_rmsnorm(x, residual, weight) or (x, residual)  # in place
+
+
 LIBRARIES = {
-    "liger": ("liger_kernel", {"rotary_emb_qk": liger_rotary}),
-    "flashinfer": ("flashinfer", {"rotary_emb_qk": flashinfer_rotary}),
+    "liger": (
+        "liger_kernel",
+        {
+            "rotary_emb_qk": liger_rotary,
+            "silu_and_mul": liger_swiglu,
+            "rms_norm": liger("liger_rms_norm", 1e-6),
+            "layer_norm": liger("liger_layer_norm", 1e-5),
+            "add_rms_norm": liger("liger_fused_add_rms_norm", 1e-6),
+        },
+    ),
+    "flashinfer": (
+        "flashinfer",
+        {
+            "rotary_emb_qk": flashinfer_rotary,
+            "silu_and_mul": flashinfer_gated("silu_and_mul"),
+            "gelu_and_mul": flashinfer_gated("gelu_and_mul"),
+            "rms_norm": flashinfer_rms_norm,
+            "add_rms_norm": flashinfer_rms_norm,
+        },
+    ),
 }
 
 

@@ -32,7 +32,7 @@ def local(x: Tensor) -> Tensor:
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
+        self.attention_norm, self.mlp_norm = opreg.nn.RMSNorm(WIDTH), opreg.nn.RMSNorm(WIDTH)
         self.q, self.k, self.v = (nn.Linear(WIDTH, n, bias=False) for n in (WIDTH, KV_HEADS * HEAD, KV_HEADS * HEAD))
         self.rope = opreg.nn.RotaryEmbedding(HEAD)
         self.out = nn.Linear(WIDTH, WIDTH, bias=False)
@@ -47,12 +47,14 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         h = self.mlp_norm(x)
-        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+        return x + self.down(opreg.ops.silu_and_mul(self.gate(h), self.up(h)))
 
 
 def build() -> nn.Sequential:
     blocks = [Block() for _ in range(LAYERS)]
-    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+    return nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH), *blocks, opreg.nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+    )
 
 
 def shard(model: nn.Sequential, mesh: DeviceMesh) -> None:

@@ -84,7 +84,7 @@ class Accelerator:
         if torch_private.MISSING:
             reason = f"torch {torch.__version__} has no {torch_private.MISSING[0]}"
             return Status(False, reason, "upgrade opreg, or use an older torch", broken=True)
-        return _probe_nvrtc() if backend == "cuda" else _probe_triton()
+        return probe_nvrtc() if backend == "cuda" else _probe_triton()
 
     def _can_interpret(self) -> bool:
         return self.device.type == "cpu" and triton_interprets()
@@ -100,7 +100,7 @@ class Accelerator:
         return Status(False, f"needs {gpu}, and the device is {self.device.type}", cure)
 
 
-def _probe_nvrtc() -> Status:
+def probe_nvrtc() -> Status:
     try:
         import_module("cuda.bindings.nvrtc").nvrtcVersion()
     except Exception as error:  # a missing or mismatched library raises anything

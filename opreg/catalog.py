@@ -30,6 +30,7 @@ class Planner(NamedTuple):
     prepare: Callable[["Call"], Run]  # the result must keep none of the call's tensors alive
     declines: Callable[["Call"], str | None] = _never
     slower: Callable[["Call"], str | None] = _never  # a reason that counts only when the choice is automatic
+    fills_outputs: bool = True  # it gives results their stated strides, and writes `inplace=` and `out=` itself
 
 
 class Kernel(NamedTuple):

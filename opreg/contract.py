@@ -47,13 +47,20 @@ class Argument(NamedTuple):
 def like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Blank:
     """A blank with the last dimension innermost, and the others in the order that they have in `x`'s memory."""
     shape = tuple(x.shape) if width is None else (*x.shape[:-1], width)
-    return Blank(shape, dtype or x.dtype, None if x.ndim < 3 or x.is_contiguous() else _memory_order(x))
+    return Blank(shape, dtype or x.dtype, None if x.ndim < 3 else _memory_order(x, x.ndim - 1))
 
 
-def _memory_order(x: Tensor) -> tuple[int, ...] | None:
+def like_elementwise(x: Tensor) -> Blank:
+    """A blank with all its dimensions in the order that they have in `x`'s memory, as torch's elementwise ops give."""
+    return Blank(tuple(x.shape), x.dtype, _memory_order(x, x.ndim))
+
+
+def _memory_order(x: Tensor, count: int) -> tuple[int, ...] | None:
+    if x.is_contiguous():
+        return None
     # An insertion sort, because Dynamo cannot trace `sorted` over symbolic strides.
     shape, strides = x.shape, x.stride()
-    places = [dim for dim in range(x.ndim - 1) if shape[dim] != 1 and strides[dim] != 0]
+    places = [dim for dim in range(count) if shape[dim] != 1 and strides[dim] != 0]
     order = list(range(len(shape)))
     for i in range(1, len(places)):
         while i and strides[order[places[i - 1]]] < strides[order[places[i]]]:
@@ -100,6 +107,8 @@ class Gradient(NamedTuple):
 
     of: tuple[str, ...]
     formula: Callable[..., Sequence[Tensor | None]]
+    # From the op's arguments, by position, to the names that the formula can do without in this call. They are None.
+    unused: Callable[..., tuple[str, ...]] | None = None
 
 
 class Expect(NamedTuple):
@@ -133,6 +142,35 @@ class Expect(NamedTuple):
                 return
         allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise self.value(name, f"have shape {allowed}", f"has {list(tensor.shape)}")
+
+    def vector(self, name: str, tensor: Any, length: int) -> None:
+        """An optional weight or bias."""
+        if tensor is not None:
+            self.floating(name, tensor)
+            self.shape(name, tensor, (length,))
+
+    def broadcasts(self, name: str, tensor: Tensor, target_name: str, shape: Sequence[int]) -> None:
+        sizes = zip(tensor.shape, shape[len(shape) - tensor.ndim :])
+        if tensor.ndim > len(shape) or not all(size == 1 or size == full for size, full in sizes):
+            raise self.value(name, f"broadcast to {target_name}, {list(shape)}", f"is {list(tensor.shape)}")
+
+    def has_rows(self, name: str, tensor: Any) -> None:
+        self.floating(name, tensor)
+        if tensor.ndim == 0:
+            raise self.value(name, "have at least one dimension", "has none")
+
+    def output(self, out: Any, blank: Blank) -> Tensor | Blank:
+        """`out`, if it is given and fits, or else the blank."""
+        if out is None:
+            return blank
+        if not isinstance(out, Tensor) or out.dtype != blank.dtype:
+            raise self.kind("out", f"a {blank.dtype} tensor", out)
+        self.shape("out", out, blank.shape)
+        return out
+
+    def number(self, name: str, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+            raise self.kind(name, "a number", value)
 
     def flag(self, name: str, value: Any) -> None:
         if not isinstance(value, bool):

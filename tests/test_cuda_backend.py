@@ -10,11 +10,11 @@ import torch
 
 from opreg import catalog
 from opreg.accelerator import Gpu
+from opreg.backends.cuda import compiler, driver, launcher, rotary
 from opreg.dispatch.call import Call
 from opreg.errors import BrokenBackendError
 
-driver = pytest.importorskip("cuda.bindings.driver")
-from opreg.backends.cuda import compiler, launcher, rotary  # noqa: E402
+bindings = pytest.importorskip("cuda.bindings.driver")
 
 
 @pytest.fixture
@@ -76,14 +76,18 @@ def test_a_failed_compile_says_why(variant):
 
 def test_the_packed_config_is_the_drivers_struct():
     memory = ctypes.create_string_buffer(256)
-    launcher._packer(0, 0)(
-        memory, 0, launcher._BEFORE_STREAM.pack(*range(1, 8)), 99, launcher._attributes(True, 4), b""
-    )
-    config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory))
+    launcher._packer(0, 0)(memory, 0, driver.BEFORE_STREAM.pack(*range(1, 8)), 99, driver.attributes(True, 4), b"")
+    config = bindings.CUlaunchConfig(_ptr=ctypes.addressof(memory))
     assert (config.gridDimX, config.blockDimY, config.sharedMemBytes, int(config.hStream)) == (1, 5, 7, 99)
     assert config.numAttrs == 2
     first = int.from_bytes(memory[40:48], "little")
-    early, cluster = (driver.CUlaunchAttribute(_ptr=first + 72 * i) for i in range(2))
+    early, cluster = (bindings.CUlaunchAttribute(_ptr=first + 72 * i) for i in range(2))
+    ids = bindings.CUlaunchAttributeID
+    assert early.id == ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    assert cluster.id == ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    assert bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY == driver.ERROR_OUT_OF_MEMORY
+    shared_limit = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    assert shared_limit == driver.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     assert early.value.programmaticStreamSerializationAllowed == 1
     assert (cluster.value.clusterDim.x, cluster.value.clusterDim.z) == (4, 1)
 

@@ -56,8 +56,8 @@ def test_the_fallback_survives_the_loss_of_a_private_name(python):
     assert "has no torch._C._dynamo.guards.TensorGuards" in output
 
 
-def test_a_gpu_without_nvrtc_warns_once_and_runs_triton(gpu, python):
-    output = python("import sys; sys.modules['cuda.bindings.nvrtc'] = None\n" + CALL)
+def test_a_gpu_without_nvrtc_warns_once_and_runs_triton(gpu, python, tmp_path):
+    output = python("import sys; sys.modules['cuda.bindings.nvrtc'] = None\n" + CALL, XDG_CACHE_HOME=tmp_path)
     assert output.startswith("triton")
     assert output.count("NVRTC cannot be loaded") == 1
 

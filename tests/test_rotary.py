@@ -23,8 +23,6 @@ def rope(backend):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_deeplink_check(rope, backend, device, dtype, interleaved, inplace):
     interpreted = backend == "triton" and device.type == "cpu"
-    if interpreted and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds")
     make = Make(device, dtype)
     x, cos, sin = make.normal(1, 64, 4 if interpreted else 32, 64), make.normal(64, 32), make.normal(64, 32)
     outcomes = []

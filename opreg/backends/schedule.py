@@ -29,6 +29,10 @@ MAX_ALIGNMENTS = 16  # variants that one plan keeps
 Live = Tensor | Blank | Argument | int | None
 
 
+# What a plan fixes. A tuple is one parameter of a Triton kernel, and consecutive fields of a CUDA kernel's struct.
+Integers = Sequence[int | tuple[int, ...]]
+
+
 class Launch(Protocol):
     """One kernel launch. A kernel takes its live arguments first, then its integers, then its floats."""
 
@@ -131,8 +135,8 @@ def _uncovered(call: Call) -> str | None:
     return None
 
 
-def register(backend: str, ops: Iterable[Any], replay: Replay, **rules: Callable[[Call], str | None]) -> None:
-    """Add one schedule to ops that share a form. `rules` are a planner's `slower`."""
+def register(backend: str, ops: Iterable[Any], replay: Replay, **rules: Any) -> None:
+    """Add one schedule to ops that share a form. `rules` may give the planner's `slower`."""
     for op in ops:
         op.register(backend, priority=BUILT_IN[backend])(Planner(replay, _uncovered, **rules))
 

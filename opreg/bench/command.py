@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="the ops to time (default: all)")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help="default: bfloat16, or float32 on a CPU")
-    parser.add_argument("--all-cases", action="store_true", help="time every layout in an op's record")
+    parser.add_argument("--case", metavar="TEXT", help="the cases whose names hold TEXT, or 'all' (default: the first)")
     parser.add_argument("--measure", type=str.lower, choices=MEASURES, action="append", help="only this measure")
     parser.add_argument("--tokens", type=_positive, action="append", help="this size instead of the usual ones")
     parser.add_argument("--only", type=str.lower, action="append", metavar="NAME", help="only this contender")
@@ -51,7 +51,9 @@ def run(options: argparse.Namespace, peers: Callable[[str], Mapping[str, Contend
         lineup |= peers(name)
         known |= lineup.keys()
         lineup = {key: contender for key, contender in lineup.items() if not options.only or key in options.only}
-        planned += jobs(name, lineup, sizes, getattr(torch, dtype), options.all_cases)
+        planned += jobs(name, lineup, sizes, getattr(torch, dtype), options.case)
+    if not planned:
+        raise ValueError(f"no case of {', '.join(names)} has {options.case!r} in its name")
     for name in set(options.only or ()) - known:
         raise unknown("contender", name, known)
 

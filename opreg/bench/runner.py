@@ -12,6 +12,7 @@ from torch import Tensor
 from opreg import catalog
 from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.bench.timing import Work, device_time, wall_times
+from opreg.dispatch.autograd import saved_names
 from opreg.dispatch.call import as_tuple
 from opreg.registry import get_op
 from opreg.samples import Arguments, Make, Sized, differentiable, record_of, tensors_in, with_tensors
@@ -81,7 +82,7 @@ class Job:
         measure, make = MEASURES[self.measure], self._make()
         arguments = self.build(make, self.tokens)
         results = as_tuple(_own(self.op, "torch")(**arguments)())
-        moved = _fewest_bytes(self.op, arguments, results, measure.backward)
+        moved = _fewest_bytes(self.op, self._inputs(make, self.tokens, results), results)
         graphed = measure.on_device and make.device.type == "cuda"
         copies = min(MOST_ROTATED, max(2, round(ROTATION_BYTES / moved))) if graphed else 1
         sizes = UNSEEN_SIZES if self.measure == "unseen" else [self.tokens] * copies
@@ -139,15 +140,17 @@ def _verify(actual: Any, expected: Any, dtype: torch.dtype, allowance: int) -> N
             raise ValueError(f"a result is off by {error:.2g} of its size")
 
 
-def _fewest_bytes(name: str, arguments: Arguments, results: Sequence[Tensor], backward: bool) -> int:
+def _fewest_bytes(name: str, inputs: _Inputs, results: Sequence[Tensor]) -> int:
     """Each input read once and each result written once. A backward also reads what is saved."""
+    op, arguments = catalog.find(name), inputs.arguments
     moved = [*tensors_in(arguments), *results]
-    if backward:
-        gradient = catalog.find(name).gradient
-        reads = inspect.signature(gradient.formula).parameters if gradient else arguments
-        saved = tensors_in({key: value for key, value in arguments.items() if key in reads})
-        saved += results[-1:] if "output" in reads else ()
-        moved += [*results, *saved, *differentiable(name, arguments)]
+    if inputs.incoming:
+        reads = saved_names(op, op.positional(**arguments))
+        moved += tensors_in({key: value for key, value in arguments.items() if key in reads})
+        moved += results[-1:] if "output" in reads else ()
+        # A gradient that is handed on unchanged, or to two inputs, counts once.
+        gradients = [*inputs.incoming, *inputs.work(_own(name, None))()[len(results) :]]
+        moved += {gradient.data_ptr(): gradient for gradient in gradients}.values()
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in moved)
 
 
@@ -201,13 +204,14 @@ def jobs(
     lineup: Mapping[str, Contender],
     sizes: Mapping[str, Sequence[int]],
     dtype: torch.dtype,
-    all_cases: bool = False,
+    wanted: str | None = None,
 ) -> Iterator[Job]:
     record = record_of(name)
     if record is None:
         return
     cases = list(record.benchmarks.items()) or [("typical", record.typical)]
-    for case, build in cases if all_cases else cases[:1]:
+    text = (wanted or "").strip().lower()
+    for case, build in [item for item in cases if text in item[0].lower() or text == "all"] if text else cases[:1]:
         for measure, counts in sizes.items():
             # Only opreg has plans to miss, and a compiled peer would recompile.
             entered = {key: c for key, c in lineup.items() if measure != "unseen" or _is_own(c)}

@@ -51,7 +51,7 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     op = call.op
     inputs = [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
     declared = op.gradient is not None and all(op.parameters[path[0]] in op.gradient.of for path in inputs)
-    reads = _parameters(op.gradient.formula) if op.gradient and declared else op.parameters
+    reads = saved_names(op, call.args) if declared else op.parameters
     saved = [path for path in call.paths if op.parameters[path[0]] in reads]
     holders = {path[0] for path in call.paths}
     kept = [(i,) for i in range(len(call.args)) if i not in holders]
@@ -66,6 +66,14 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     return lambda *args: _apply((recipe, args), *differentiable(args))
 
 
+def saved_names(op: Definition, args: Sequence[Any]) -> Sequence[str]:
+    """What the op's backward reads, by the names that `Gradient` uses."""
+    if op.gradient is None:
+        return op.parameters
+    unused = op.gradient.unused(*args) if op.gradient.unused else ()
+    return [name for name in _parameters(op.gradient.formula) if name not in unused]
+
+
 @cache
 def _parameters(formula: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(formula).parameters)
@@ -74,7 +82,7 @@ def _parameters(formula: Callable[..., Any]) -> tuple[str, ...]:
 def _declared(op: Definition, inputs: list[Path], backends: tuple[str, ...]) -> Callable[..., Any]:
     """Gradients from the op's own formula."""
     assert op.gradient
-    of, formula = op.gradient
+    of, formula, _ = op.gradient
     wanted = [(of.index(op.parameters[path[0]]), *path[1:]) for path in inputs]
     needs = tuple(any(path[0] == i for path in wanted) for i in range(len(of)))
     names = (*op.parameters, "grads", "needs", "output", "on")

@@ -4,6 +4,7 @@ import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from opreg import torch_private
 from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.catalog import Planner, Run
 from opreg.dispatch.call import Call
@@ -36,9 +37,11 @@ class Choice:
         self.declined: dict[str, str] = {}
         self.verdicts: list[tuple[Run, Any]] = []  # each `supports` that was asked, with its answer
         self._faults: list[str] = []  # what the user must hear about, because it should have worked
+        # Loading NVRTC is slow, and a kernel from the disk cache does not need it. A compile reports its absence.
+        self._trusts_nvrtc = not torch_private.MISSING
 
     def prepare(self) -> tuple[str, Run | None, bool]:
-        """The chosen backend, its kernel (None for the fallback), and whether that is a planner's."""
+        """The chosen backend, its kernel (None for the fallback), and whether that fills the form's outputs."""
         op = self.call.op
         while True:
             backend = self._first_to_accept()
@@ -52,11 +55,12 @@ class Choice:
             if backend == "torch" and kernel.body.declines(self.call):
                 return backend, None, False
             try:
-                return backend, kernel.body.prepare(self.call), True
+                return backend, kernel.body.prepare(self.call), kernel.body.fills_outputs
             except BrokenBackendError as error:
                 op.broken[backend] = str(error)
 
     def explain(self, note: str) -> Explanation:
+        self._trusts_nvrtc = False
         backend = self._first_to_accept()
         raises = self.request.otherwise == "raise" and (backend is None or self._faults)
         return Explanation(self.call.op.name, None if raises else backend or "torch", self.declined, note)
@@ -80,7 +84,7 @@ class Choice:
         if kernel is None:
             return f"{op.name} has no {backend} kernel"
         if backend in op.broken:
-            self._faults.append(f"{op.name}: the {backend} backend is broken: {op.broken[backend]}")
+            self._faults.append(f"opreg's {backend} backend is broken: {op.broken[backend]}")
             return op.broken[backend]
         if kernel.supports:
             reason = kernel.supports(*call.args)
@@ -103,7 +107,10 @@ class Choice:
             return f"{call.name_of(call.tensors[0])} is on {call.device.type}"
         if interpreted and not by_name:
             return "Triton's interpreter runs only when asked for by name"
-        status = get_accelerator(call.device).status(backend)
+        accelerator = get_accelerator(call.device)
+        if backend == "cuda" and accelerator.is_nvidia and self._trusts_nvrtc:
+            return None
+        status = accelerator.status(backend)
         if status.broken:
             self._faults.append(f"opreg's {backend} backend is broken: {status}")
         return None if status.available else str(status)

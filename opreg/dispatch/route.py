@@ -92,14 +92,14 @@ def _plan(call: Call, request: str | None) -> Run:
         return run
 
     choice = Choice(call, asked)
-    backend, kernel, planned = choice.prepare()
-    run = kernel if kernel and planned else _arranged(op.name, kernel or op.fallback, _blanks(call))
+    backend, kernel, fills_outputs = choice.prepare()
+    run = kernel if kernel and fills_outputs else _arranged(op.name, kernel or op.fallback, _blanks(call))
     if call.tensors[0].is_cpu and (indices := call.form.indices()):
         run = _bounded(call, built(run), *indices)
     if _watchers:
         run = partial(_watched, op.name, backend, built(run))
     if copying:
-        run = writes.checked(call, run if planned else None, copying)
+        run = writes.checked(call, run if fills_outputs else None, copying)
     elif kernel and call.recording:
         run = autograd.recorded(call, run, (backend,))
     plans.store(call, request, planned_under, run, choice.verdicts)
@@ -146,7 +146,9 @@ def _request_to_keep(call: Call, request: str | None) -> str | None:
     first, text = _traced_request(op.name, request, "" if request else preference.current())
     if first == AUTO:
         if torch.compiler.is_compiling() and not text.endswith("ignore"):
-            keep = call.device.type == "cuda" and op.beats_inductor is not None and op.beats_inductor(call)
+            # An exported program should run where opreg is not installed.
+            may_keep = call.device.type == "cuda" and not torch.compiler.is_exporting()
+            keep = may_keep and op.beats_inductor is not None and op.beats_inductor(call)
         else:
             keep = call.device.type == "cuda" or _has_outside_priority(op.name)
         return text if keep and library.can_carry(call.args) else None

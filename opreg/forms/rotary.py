@@ -84,7 +84,7 @@ class Rotation(Form):
                 _OFFSET if index is None else 0,
             ),
             (
-                *(*inputs[0][1], *inputs[-1][1], *outputs[0][1], *outputs[-1][1], *tables[0][1], *tables[1][1]),
+                *(inputs[0][1], inputs[-1][1], outputs[0][1], outputs[-1][1], tables[0][1], tables[1][1]),
                 *(q_heads, k_heads, *index_steps, int(not geometry.gathers), cos.shape[0]),
             ),
         )
@@ -103,7 +103,7 @@ class Operands(NamedTuple):
     tables: Sequence[Strided]
     # The arguments that both backends' kernels begin with. Without a k, q stands in and has no heads.
     live: tuple[Any, ...]
-    integers: tuple[int, ...]
+    integers: tuple[Any, ...]
 
 
 def _steps(x: Tensor) -> tuple[int, ...]:

@@ -1,5 +1,29 @@
 """The built-in ops, typed for editors and mypy. `opreg.ops.rotary_emb` is `opreg.get_op("rotary_emb")`."""
 
+from opreg.ops.activation import (
+    bias_act,
+    bias_dropout_add,
+    gelu_and_mul,
+    gelu_fast,
+    gelu_new,
+    sigmoid_and_mul,
+    silu_and_mul,
+)
+from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
 
-__all__ = ["rotary_emb", "rotary_emb_qk"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "bias_act",
+    "bias_dropout_add",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "layer_norm",
+    "rms_norm",
+    "rotary_emb",
+    "rotary_emb_qk",
+    "sigmoid_and_mul",
+    "silu_and_mul",
+]

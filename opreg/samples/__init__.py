@@ -34,6 +34,20 @@ Sample = Callable[[Make], Arguments]
 Sized = Callable[[Make, int], Arguments]  # also takes a number of tokens
 
 
+def given(**arguments: Any) -> Sample:
+    """A sample in which a tuple is the shape of a random normal tensor, and a function is given the `Make`."""
+
+    def value(make: Make, recipe: Any) -> Any:
+        return make.normal(*recipe) if isinstance(recipe, tuple) else recipe(make) if callable(recipe) else recipe
+
+    return lambda make: {name: value(make, recipe) for name, recipe in arguments.items()}
+
+
+def misaligned(make: Make, rows: int, width: int) -> Tensor:
+    """Rows that each start one element further from a 16-byte boundary."""
+    return make.normal(rows, width + 1)[:, 1:]
+
+
 @dataclass(frozen=True)
 class Record:
     """What the matrix and the benchmarks need to know of an op."""

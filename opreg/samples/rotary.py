@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
-from opreg.samples import Arguments, Make, Record, Sample, add_record
+from opreg.samples import Arguments, Make, Record, Sample, add_record, given, misaligned
 
 F32 = torch.float32
 
@@ -35,14 +35,9 @@ def reference(
 
 
 def _call(shape: tuple[int, ...], table: tuple[int, ...], dtype: torch.dtype | None = F32, **options: Any) -> Sample:
-    """Tables are random: nothing may assume that they are a cosine and a sine. An option may be a function."""
-
-    def sample(make: Make) -> Arguments:
-        tables = {name: make.normal(*table, dtype=dtype) for name in ("cos", "sin")}
-        made = {name: value(make) if callable(value) else value for name, value in options.items()}
-        return {"x": make.normal(*shape), **tables, **made}
-
-    return sample
+    """Tables are random: nothing may assume that they are a cosine and a sine."""
+    tables = dict.fromkeys(("cos", "sin"), lambda make: make.normal(*table, dtype=dtype))
+    return given(**{"x": shape, **tables, **options})
 
 
 def _complex_table(make: Make) -> Arguments:
@@ -130,7 +125,7 @@ def _transformers(make: Make, tokens: int) -> Arguments:
 
 
 def _misaligned(make: Make, tokens: int) -> Arguments:
-    return {**_llama(make, tokens), "x": make.normal(1, tokens, 32 * 128 + 1)[..., 1:].unflatten(-1, (32, 128))}
+    return {**_llama(make, tokens), "x": misaligned(make, tokens, 32 * 128).view(1, tokens, 32, 128)}
 
 
 BENCHMARKS = {

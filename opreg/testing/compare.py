@@ -36,7 +36,7 @@ def assert_close(
             continue
         assert got.shape == wanted.shape, f"{what} {i} has shape {got.shape}, but expected {wanted.shape}"
         assert wanted.dtype in (got.dtype, torch.float64), f"{what} {i} is {got.dtype}, but expected {wanted.dtype}"
-        error, index = worst_error(got, wanted)
+        error, index = worst_error(got, wanted.to(got.dtype))
         allowed = max(TOLERANCE[dtype], TOLERANCE.get(got.dtype, 0))
         if error > allowed:
             place = tuple(map(int, torch.unravel_index(torch.tensor(index), got.shape)))

@@ -7,6 +7,7 @@ import pytest
 
 from opreg.accelerator import get_accelerator, gpu_count
 from opreg.testing.cell import Cell, Skip
+from opreg.testing.layouts import huge_offsets
 from opreg.testing.matrix import cells
 from opreg.testing.sharded import sharded
 
@@ -37,7 +38,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _marks(cell: Cell) -> list[Any]:
-    return [pytest.mark.xdist_group("ranks")] if cell.check is sharded else []
+    # One set of ranks, and one huge buffer at a time.
+    group = "ranks" if cell.check is sharded else "large" if cell.check is huge_offsets else None
+    return [pytest.mark.xdist_group(group)] if group else []
 
 
 @pytest.mark.inference_ops

@@ -37,9 +37,11 @@ def compiled(cell: Cell) -> None:
     """One graph serves all lengths, with `get_op` inside it, and really runs the backend."""
     name, backend, graphs = cell.name, cell.backend, list[Any]()
     function = _compile(cell, lambda **arguments: get_op(name, backend=backend)(**arguments), graphs, dynamic=True)
-    for tokens in (17, 128, 257) if cell.device.type == "cuda" or cell.backend == "torch" else (17, 19):
+    cell.assert_like_fallback(function, cell.arguments(tokens=17))
+    graphs.clear()
+    for tokens in (128, 257) if cell.device.type == "cuda" or cell.backend == "torch" else (19,):
         cell.assert_like_fallback(function, cell.arguments(tokens))
-    assert len(graphs) == 1, f"{len(graphs)} graphs for different lengths"
+    assert not graphs, "a new length made a new graph"
 
 
 def compiled_writes(cell: Cell) -> None:

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from cuda.bindings import nvrtc
 
+from opreg.accelerator import probe_nvrtc
 from opreg.errors import BrokenBackendError
 
 SOURCES = Path(__file__).parent / "kernels"
 MAX_CACHED_FILES = 4096
+# Without fmad the compiler fuses no multiply and add on its own, so all variants of a kernel round alike.
+OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 _TYPES = {
+    None: "Absent",
     torch.float16: "half",
     torch.bfloat16: "bfloat16",
     torch.float32: "float",
@@ -33,7 +36,7 @@ class Variant(NamedTuple):
     """The kernel `name` in kernels/`name`.cu, with its compile-time constants."""
 
     name: str
-    constants: tuple[tuple[str, Any], ...]  # a dtype or a string names a type; ints and bools are constexpr
+    constants: tuple[tuple[str, Any], ...]  # a dtype, slot or string names a type; ints and bools are constexpr
     argument_bytes: int
 
     def source(self) -> str:
@@ -43,7 +46,16 @@ class Variant(NamedTuple):
         return "\n".join(lines)
 
 
+class Slot(NamedTuple):
+    """A constant that describes one operand (common.cuh). Its dtype is None if the operand is absent."""
+
+    dtype: torch.dtype | None
+    packed: bool = True
+
+
 def _declaration(name: str, value: Any) -> str:
+    if isinstance(value, Slot):
+        return f"using {name} = Slot<{_TYPES[value.dtype]}, {str(value.packed).lower()}>;"
     if isinstance(value, (torch.dtype, str)):
         return f"using {name} = {_TYPES[value] if isinstance(value, torch.dtype) else f'struct {value}'};"
     return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
@@ -54,17 +66,15 @@ def _files() -> dict[bytes, bytes]:
     return {file.name.encode(): file.read_bytes() for file in sorted(SOURCES.glob("*.cu*"))}
 
 
-def _options(arch: int) -> list[bytes]:
-    # Without fmad the compiler fuses no multiply and add on its own, so all variants of a kernel round alike.
-    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
-    if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
-        options.append("--no-cache")  # NVRTC's own cache would start the driver
-    return [option.encode() for option in options]
-
-
 def compile_cubin(variant: Variant, arch: int) -> bytes:
     """Compile without the cache. This needs no GPU."""
-    files, options = _files(), _options(arch)
+    if not (status := probe_nvrtc()).available:
+        raise BrokenBackendError(str(status))
+    from cuda.bindings import nvrtc
+
+    files, options = _files(), [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{arch}")]
+    if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
+        options.append(b"--no-cache")  # NVRTC's own cache would start the driver
     source = variant.source().encode()
     _, program = nvrtc.nvrtcCreateProgram(source, b"variant.cu", len(files), list(files.values()), list(files))
     try:
@@ -93,7 +103,7 @@ def cubin(variant: Variant, arch: int) -> bytes:
     An entry is a checksum and then the cubin. The checksum covers the entry's key too, so a truncated file and one
     made for anything else are both rebuilt. Entries appear by rename, so processes share the folder without locks.
     """
-    key = hashlib.sha256(repr((variant, _options(arch), nvrtc.nvrtcVersion()[1:])).encode())
+    key = hashlib.sha256(repr((variant.source(), arch, OPTIONS, torch.version.cuda)).encode())
     for text in _files().values():
         key.update(text)
     path = cache_folder() / f"{variant.name}-{key.hexdigest()[:32]}.cubin"

@@ -54,7 +54,7 @@ def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
         "COPIES": seen.copies,
     }
     total = seen.tokens * groups
-    integers = (*seen.integers, q_groups, total, *divider(groups), *divider(geometry.length), pairs, channels)
+    integers = (*seen.integers, q_groups, total, divider(groups), divider(geometry.length), pairs, channels)
     return [Launch("rotary", constants, ceil_div(total, rows) if slots else 0, (lanes, rows), seen.live, integers)]
 
 

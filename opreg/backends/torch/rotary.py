@@ -50,8 +50,7 @@ def _rows(geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor
         tables = [table[offset : offset + geometry.length] for table in tables]
     if cos.ndim < x.ndim:
         tables = [table.unsqueeze(-3 if geometry.heads_first else -2) for table in tables]
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    return tables if cos.dtype == dtype else [table.to(dtype) for table in tables]
+    return [widen(tables[0], x), widen(tables[1], x)]
 
 
 def _sides(geometry: Geometry, x: Tensor) -> Any:

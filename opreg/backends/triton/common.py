@@ -2,15 +2,45 @@
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
+from triton.language.extra import libdevice
+
+from opreg.accelerator import triton_interprets
+
+# The interpreter has no libdevice, and truncates to bfloat16. The three functions below make up for that.
+INTERPRETED = constexpr(triton_interprets())
 
 
 @triton.jit
-def multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """`value`, which the host knows to be a multiple of `FACTOR`, in a form that tells the compiler so."""
+def exp(x: tensor) -> tensor:
+    """As torch's own kernels compute it, bit for bit."""
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
+def tanh(x: tensor) -> tensor:
+    return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32) if INTERPRETED else libdevice.tanh(x)
+
+
+@triton.jit
+def narrow(x: tensor, DTYPE: constexpr) -> tensor:
+    """Round float32 to nearest even."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = x.to(tl.uint32, bitcast=True)
+        high = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        result = high.to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def multiple(value: tensor, FACTOR: constexpr) -> tensor:
+    """`value`, which is a multiple of `FACTOR`, in a form that tells the compiler so."""
     return value // FACTOR * FACTOR
 
 
 @triton.jit
-def locate(base: tl.tensor, row: tl.tensor, column: tl.tensor, step: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def locate(base: tensor, row: tensor, column: tensor, step: tensor, RUN: constexpr) -> tensor:
     """Pointers to elements of rows. A RUN above 0 says that the step is 1 and rows start at multiples of it."""
     return base + multiple(row, RUN) + column if RUN > 0 else base + row + column * step

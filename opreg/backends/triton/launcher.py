@@ -10,7 +10,7 @@ from torch import Tensor
 from opreg import torch_private
 from opreg.accelerator import triton_interprets
 from opreg.backends import schedule
-from opreg.backends.schedule import Live, Replay, Schedule
+from opreg.backends.schedule import Integers, Live, Replay, Schedule
 from opreg.backends.triton import triton_private
 from opreg.contract import Blank
 from opreg.dispatch.code import Code
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 
     kernel: Any
     live: tuple[tuple[str, bool], ...]  # each one's type, and whether it is an aligned pointer
-    integers: int
+    integers: tuple[Any, ...]  # each one's type, or a tuple of them
     floats: int
     constants: tuple[tuple[str, Any], ...]
     warps: int
@@ -42,7 +42,7 @@ class Variant(NamedTuple):
 
     def compile(self, target: Any = None) -> Any:
         names = triton_private.parameter_names(self.kernel)
-        kinds = [kind for kind, _ in self.live] + ["i64"] * self.integers + ["fp32"] * self.floats
+        kinds = [kind for kind, _ in self.live] + list(self.integers) + ["fp32"] * self.floats
         types = dict(zip(names, kinds + ["constexpr"] * len(self.constants), strict=True))
         constants = {name: None for name, kind in types.items() if kind == "constexpr"} | dict(self.constants)
         aligned = [name for name, (_, is_aligned) in zip(names, self.live) if is_aligned]
@@ -64,14 +64,15 @@ class Launch(NamedTuple):
     blocks: int
     warps: int
     live: Sequence[Live]
-    integers: Sequence[int]
+    integers: Integers
     floats: Sequence[float] = ()
     asserts: bool = False  # keep the kernel's `tl.device_assert`
 
     def variant(self) -> Variant:
         live = tuple(map(_describe, self.live))
+        integers = tuple([("i64",) * len(item) if isinstance(item, tuple) else "i64" for item in self.integers])
         constants = tuple(self.constants.items())
-        return Variant(self.kernel, live, len(self.integers), len(self.floats), constants, self.warps, self.asserts)
+        return Variant(self.kernel, live, integers, len(self.floats), constants, self.warps, self.asserts)
 
     def emit(self, code: Code, device: torch.device, values: Sequence[str]) -> None:
         arguments, fixed = f"{', '.join(values)}, *$fixed", (*self.integers, *self.floats)

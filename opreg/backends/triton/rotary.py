@@ -11,13 +11,18 @@ from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
 from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
-from opreg.backends.triton.common import locate, multiple
+from opreg.backends.triton.common import locate, multiple, narrow
 from opreg.backends.triton.launcher import Launch, register
 from opreg.forms.rotary import Rotation
 from opreg.ops.rotary import OPS
 
 TILE_PAIRS = 1024
 WARPS = 4
+
+
+@triton.jit
+def _row(strides: tl.tuple, b: tensor, s: tensor, head: tensor) -> tensor:
+    return b * strides[0] + s * strides[1] + head * strides[2]
 
 
 @triton.jit
@@ -54,10 +59,7 @@ def _load_table(
 @triton.jit
 def rotary(
     q: tensor, k: tensor, q_out: tensor, k_out: tensor, cos: tensor, sin: tensor, index: tensor, offset: tensor,
-    q_b: tensor, q_s: tensor, q_h: tensor, q_d: tensor, k_b: tensor, k_s: tensor, k_h: tensor, k_d: tensor,
-    qo_b: tensor, qo_s: tensor, qo_h: tensor, qo_d: tensor, ko_b: tensor, ko_s: tensor, ko_h: tensor, ko_d: tensor,
-    cos_b: tensor, cos_s: tensor, cos_h: tensor, cos_d: tensor,
-    sin_b: tensor, sin_s: tensor, sin_h: tensor, sin_d: tensor,
+    from_q: tl.tuple, from_k: tl.tuple, to_q: tl.tuple, to_k: tl.tuple, from_cos: tl.tuple, from_sin: tl.tuple,
     q_heads: tensor, k_heads: tensor, index_b: tensor, index_s: tensor, token_step: tensor, table_rows: tensor,
     tokens: tensor, length: tensor, pairs: tensor, channels: tensor, groups: tensor, chunks: tensor,
     TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, RUN: constexpr,
@@ -75,13 +77,12 @@ def rotary(
     is_q = group < q_groups
     head = tl.where(is_q, group, group - q_groups) * HEADS + tl.arange(0, HEADS)[None, :, None]
     live = (token < tokens) & (head < tl.where(is_q, q_heads, k_heads))
-    x_row = b * tl.where(is_q, q_b, k_b) + s * tl.where(is_q, q_s, k_s) + head * tl.where(is_q, q_h, k_h)
-    y_row = b * tl.where(is_q, qo_b, ko_b) + s * tl.where(is_q, qo_s, ko_s) + head * tl.where(is_q, qo_h, ko_h)
-    x_step, y_step = tl.where(is_q, q_d, k_d), tl.where(is_q, qo_d, ko_d)
     if is_q:
-        x, y = q, q_out
+        x, y, from_x, to_y = q, q_out, from_q, to_q
     else:
-        x, y = k, k_out
+        x, y, from_x, to_y = k, k_out, from_k, to_k
+    x_row, x_step = _row(from_x, b, s, head), from_x[3]
+    y_row, y_step = _row(to_y, b, s, head), to_y[3]
 
     if COPIES and first >= pairs:
         rest = 2 * (first - (pairs + PAIRS - 1) // PAIRS * PAIRS + pairs) + tl.arange(0, 2 * PAIRS)[None, None, :]
@@ -95,7 +96,8 @@ def rotary(
         row += tl.load(index + b * index_b + s * index_s + 0 * head, live, 0)
         tl.device_assert(((row >= 0) & (row < table_rows)) | ~live, "rotary_emb: a position is outside the table")
     # Each head reads the tables for itself, from the L1. Sharing them would go through shared memory and barriers.
-    cos_row, sin_row = b * cos_b + row * cos_s + head * cos_h, b * sin_b + row * sin_s + head * sin_h
+    cos_row, cos_d = _row(from_cos, b, row, head), from_cos[3]
+    sin_row, sin_d = _row(from_sin, b, row, head), from_sin[3]
     cos_1, cos_2 = _load_table(cos, cos_row, cos_d, live, first, pairs, TABLE_RUN, PAIRS, INTERLEAVED, PER_CHANNEL)
     sin_1, sin_2 = _load_table(sin, sin_row, sin_d, live, first, pairs, TABLE_RUN, PAIRS, INTERLEAVED, PER_CHANNEL)
     if TRANSPOSED:
@@ -103,6 +105,7 @@ def rotary(
     y_a = tl.fma(x_a, cos_1, -(x_b * sin_1))
     y_b = tl.fma(x_b, cos_2, x_a * sin_2)
 
+    y_a, y_b = narrow(y_a, y.dtype.element_ty), narrow(y_b, y.dtype.element_ty)
     if INTERLEAVED:
         column = 2 * first + tl.arange(0, 2 * PAIRS)[None, None, :]
         tl.store(locate(y, y_row, column, y_step, Y_RUN), tl.interleave(y_a, y_b), live & (column < 2 * pairs))

@@ -3,7 +3,7 @@
 #pragma once
 #include "hardware.cuh"
 
-#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 template <class A, class B> constexpr bool same_type = false;
@@ -16,10 +16,29 @@ template <class T, int N> struct Run {
 
   float operator[](int i) const {
     if constexpr (same_type<T, float>) return __uint_as_float(words[i]);
+    if constexpr (same_type<T, bool>) return words[i / 4] >> i % 4 * 8 & 0xff ? 1.f : 0.f;
     if constexpr (same_type<T, half>) return half_to_float(words[i / 2] >> i % 2 * 16);
     if constexpr (same_type<T, bfloat16>) return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
   }
 };
+
+// An operand that a call leaves out. Its elements are -0, which the compiler knows that adding changes nothing.
+struct Absent {};
+template <int N> struct Run<Absent, N> {
+  float operator[](int) const { return -0.f; }
+};
+
+// What the compiler knows of an operand: its type, and whether its rows are PACKED (see `load`).
+template <class T, bool PACKED> struct Slot {
+  using type = T;
+  static constexpr bool packed = PACKED, present = !same_type<T, Absent>;
+};
+
+template <class T> float round_to(float value) {
+  if constexpr (same_type<T, half>) return half_to_float(round_two(T{}, value, 0.f));
+  if constexpr (same_type<T, bfloat16>) return __uint_as_float(round_two(T{}, 0.f, value));
+  if constexpr (same_type<T, float>) return value;
+}
 
 template <class T, int N> Run<T, N> rounded(const float (&values)[N]) {
   Run<T, N> run;
@@ -64,9 +83,7 @@ template <bool PACKED, class T, int N> void store(T* row, i64 at, i64 step, cons
   constexpr int BYTES = Run<T, N>::BYTES;
   const u32* words = run.words;
   if constexpr (PACKED && BYTES >= 16) {
-    UNROLLED(i, BYTES / 16) {
-      reinterpret_cast<uint4*>(row + at)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
+    UNROLLED(i, BYTES / 16) store_16_bytes(reinterpret_cast<uint4*>(row + at) + i, words + 4 * i);
   } else if constexpr (PACKED && BYTES == 8) {
     *reinterpret_cast<uint2*>(row + at) = {words[0], words[1]};
   } else if constexpr (PACKED) {

@@ -49,3 +49,39 @@ inline void await_inputs() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// Left to itself, the compiler splits some of these into four.
+inline void store_16_bytes(uint4* address, const u32* words) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The block's one T in shared memory.
+template <class T> T& shared() {
+  __shared__ T instance;
+  return instance;
+}
+
+// Clusters exist from compute capability 9.0 on, and no schedule asks for one before that.
+
+inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+template <class T> T* in_block(T* mine, int rank) {
+  T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(rank));
+  return theirs;
+}
+
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -1,0 +1,102 @@
+// Every activation, forward and backward: a formula of up to five inputs and two results, element by element.
+//
+// A thread owns RUNS runs of N columns. Without sums it has one row, so the grid is flat and the hardware balances it.
+// With sums it walks down several rows, and its block leaves one row of partial sums for column_sums.cu.
+//
+// Constants: Formula, Activation, T; the slots In0 .. In4, Out0 and Out1; RANK, N, RUNS, THREADS; and SUMS, the
+// number of results that are also summed over rows.
+
+#include "activations.cuh"
+#include "tensors.cuh"
+
+struct Results { float at[2]; };
+
+struct Gated {
+  static Results apply(float gate, float up, float gate_bias, float up_bias, float, float) {
+    return {r(Activation::value(gate + gate_bias)) * (up + up_bias)};
+  }
+};
+
+struct GatedBackward {
+  static Results apply(float grad, float gate, float up, float gate_bias, float up_bias, float) {
+    gate += gate_bias;
+    return {grad * (up + up_bias) * Activation::slope(gate), grad * Activation::value(gate)};
+  }
+};
+
+struct Activated {
+  static Results apply(float x, float bias, float, float, float, float) { return {Activation::value(x + bias)}; }
+};
+
+struct ActivatedBackward {
+  static Results apply(float grad, float x, float bias, float, float, float) {
+    return {grad * Activation::slope(x + bias)};
+  }
+};
+
+struct DropoutAdd {
+  static Results apply(float x, float bias, float residual, float keep, float gate, float scale) {
+    return {fmaf((x + bias) * (In4::present ? gate : 1.f), In3::present ? keep * scale : 1.f, residual)};
+  }
+};
+
+struct DropoutAddBackward {
+  static Results apply(float grad, float x, float bias, float keep, float gate, float scale) {
+    grad *= In3::present ? keep * scale : 1.f;
+    return {grad * (In4::present ? gate : 1.f), grad * (x + bias)};
+  }
+};
+
+struct Args {
+  float* partials;  // [parts, SUMS, width]
+  Tensors<7> tensors;
+  Divider chunks;  // blocks side by side
+  i64 parts;       // blocks above one another
+  float scale;
+};
+
+KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
+  const auto& tensors = args.tensors;
+  i64 part = blockIdx.x;
+  const int span = blockDim.x * N;
+  const i64 start = args.chunks.peel(part) * RUNS * span, first = start + threadIdx.x * N;
+  const int room = min(tensors.width - first, i64(RUNS * span));
+  float sums[2][RUNS][N] = {};
+
+  for (i64 row = part * blockDim.y + threadIdx.y; row < tensors.rows; row += args.parts * blockDim.y) {
+    const Place place = tensors.place(row);
+    struct { RunOf<In0> a; RunOf<In1> b; RunOf<In2> c; RunOf<In3> d; RunOf<In4> e; } in[RUNS];
+    const auto a = tensors.row<In0>(0, place);
+    const auto b = tensors.row<In1>(1, place);
+    const auto c = tensors.row<In2>(2, place);
+    const auto d = tensors.row<In3>(3, place);
+    const auto e = tensors.row<In4>(4, place);
+    const auto out0 = tensors.row<Out0>(5, place);
+    const auto out1 = tensors.row<Out1>(6, place);
+    await_inputs();
+    UNROLLED(u, RUNS) if (u * span < room) {
+      const i64 at = first + u * span;
+      in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};
+    }
+    UNROLLED(u, RUNS) if (u * span < room) {
+      float results[2][N];
+      UNROLLED(i, N) {
+        const Results result = Formula::apply(in[u].a[i], in[u].b[i], in[u].c[i], in[u].d[i], in[u].e[i], args.scale);
+        UNROLLED(k, 2) results[k][i] = result.at[k], sums[k][u][i] += result.at[k];
+      }
+      out0.store(first + u * span, results[0]);
+      out1.store(first + u * span, results[1]);
+    }
+    if constexpr (SUMS == 0) return;
+  }
+
+  if constexpr (SUMS > 0) {
+    await_inputs();  // a thread may have had no row
+    UNROLLED(k, SUMS) UNROLLED(u, RUNS) {
+      sum_down_block<THREADS>(sums[k][u], [&](int offset, float sum) {
+        const i64 column = start + u * span + offset;
+        if (column < tensors.width) args.partials[(part * SUMS + k) * tensors.width + column] = sum;
+      });
+    }
+  }
+}

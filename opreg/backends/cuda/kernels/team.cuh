@@ -1,0 +1,112 @@
+// The row template: a team of threads holds one row in registers, and reduces across it.
+//
+// A team is TEAM threads (part of a warp, or whole warps) in each of CLUSTER blocks, and each thread holds RUNS runs of
+// N elements. So a row is read once. If it is wider than that it is STREAMED: each pass reads it again, tile by tile,
+// mostly from the L2. Which thread holds which column depends on the width alone, and so does the order of every sum.
+//
+// A block has ROWS teams. All its threads must reach every reduction, so a team without a row has width 0.
+#pragma once
+#include "tensors.cuh"
+
+constexpr int THREADS = TEAM * ROWS, WARPS = (TEAM + 31) / 32;
+
+struct Sum {
+  static constexpr float NEUTRAL = 0.f;
+  float operator()(float a, float b) const { return a + b; }
+};
+
+class Team {
+  static constexpr int SPAN = CLUSTER * TEAM * N;  // columns from one of a thread's runs to its next
+  static constexpr int MOST_VALUES = 4;
+  // Reductions alternate between two of these, so that one barrier each is enough.
+  using Exchange = float[2][ROWS][MOST_VALUES][CLUSTER * WARPS];
+
+  const int rank = CLUSTER > 1 ? cluster_rank() : 0;
+  i64 width = 0, first = 0;
+  int room = 0, turn = 0;
+
+  void move_to(i64 tile) {
+    first = tile + (rank * TEAM + threadIdx.x) * N;
+    room = STREAMED ? max(min(width - first, i64(RUNS * SPAN)), i64(0)) : int(width) - int(first);
+  }
+
+  template <int LANES, int K, class Op> static void across_lanes(float (&values)[K], Op op) {
+#pragma unroll
+    for (int apart = LANES / 2; apart > 0; apart /= 2) {
+      UNROLLED(k, K) values[k] = op(values[k], __shfl_xor_sync(~0u, values[k], apart));
+    }
+  }
+
+ public:
+  Team() {
+    if constexpr (CLUSTER > 1) cluster_sync();  // a block's shared memory exists only once it runs
+  }
+
+  // The block's place among those that hold different rows.
+  static i64 part() { return blockIdx.x / CLUSTER; }
+
+  // Calls `body(u, column)` for each run u that this thread has in the current tile.
+  template <class Body> void each(Body body) const {
+    UNROLLED(u, RUNS) if (u * SPAN < room) body(u, first + u * SPAN);
+  }
+
+  // Takes up a row. `load` fills the thread's registers for the current tile, by way of `each`.
+  template <class Load> void begin(i64 row_width, Load load) {
+    width = row_width;
+    move_to(0);
+    if constexpr (!STREAMED) load();
+  }
+
+  // One pass over the whole row.
+  template <class Load, class Body> void pass(Load load, Body body) {
+    if constexpr (STREAMED) {
+      for (i64 tile = 0; tile < width; tile += RUNS * SPAN) move_to(tile), load(), each(body);
+    } else {
+      each(body);
+    }
+  }
+
+  // Combines each of `values` across the team, and gives every thread the results.
+  template <int K, class Op = Sum> void reduce(float (&values)[K], Op op = {}) {
+    static_assert(K <= MOST_VALUES);
+    across_lanes<(TEAM < 32 ? TEAM : 32)>(values, op);
+    constexpr int PARTS = CLUSTER * WARPS;
+    if constexpr (PARTS > 1) {
+      auto& parts = shared<Exchange>()[turn ^= 1][threadIdx.y];
+      const int lane = threadIdx.x % 32, mine = rank * WARPS + threadIdx.x / 32;
+      if constexpr (CLUSTER > 1) {
+        if (lane < CLUSTER) UNROLLED(k, K) *in_block(&parts[k][mine], lane) = values[k];
+        cluster_sync();
+      } else {
+        if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
+        __syncthreads();
+      }
+      if constexpr (PARTS <= 8) {  // broadcast reads are quicker than shuffles
+        UNROLLED(k, K) {
+          values[k] = parts[k][0];
+          UNROLLED(p, PARTS - 1) values[k] = op(values[k], parts[k][p + 1]);
+        }
+      } else {
+        UNROLLED(k, K) {
+          values[k] = Op::NEUTRAL;
+          UNROLLED(p, (PARTS + 31) / 32) if (32 * p + lane < PARTS) values[k] = op(values[k], parts[k][32 * p + lane]);
+        }
+        across_lanes<32>(values, op);
+      }
+    }
+  }
+
+  // Sums `values`, one for each of this thread's columns, over the block's teams, and stores them in `row`.
+  void store_column_sums(const float (&values)[RUNS][N], float* row, i64 columns) const {
+    UNROLLED(u, RUNS) {
+      const i64 start = u * SPAN + rank * TEAM * N;
+      if constexpr (ROWS == 1) {
+        if (start + threadIdx.x * N < columns) store<true>(row, start + threadIdx.x * N, 1, rounded<float>(values[u]));
+      } else {
+        sum_down_block<THREADS>(values[u], [&](int offset, float sum) {
+          if (start + offset < columns) row[start + offset] = sum;
+        });
+      }
+    }
+  }
+};

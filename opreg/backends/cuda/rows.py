@@ -1,0 +1,87 @@
+"""The host's side of kernels/tensors.cuh, team.cuh and column_sums.cu."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opreg.accelerator import Gpu
+from opreg.backends.cuda.compiler import Slot
+from opreg.backends.cuda.launcher import Launch, divider
+from opreg.backends.schedule import Integers, ceil_div, ceil_pow2, is_packed
+from opreg.contract import Blank
+from opreg.forms.rows import Rows
+
+MOST_IN_CLUSTER = 8  # blocks; more are not portable
+SMALLEST_TEAM = 4
+NARROW = 512  # below this width, runs are 16 bytes or one element, so that a growing row needs few variants
+_NO_OPERAND = Slot(None)
+
+
+def slots(names: Sequence[str], rows: Rows, run: int) -> dict[str, Any]:
+    """The constants of tensors.cuh, and a slot of each name."""
+    constants: dict[str, Any] = {"RANK": len(rows.sizes), "N": run}
+    for name, tensor, strides in zip(names, rows.tensors, rows.strides):
+        constants[name] = _NO_OPERAND if tensor is None else Slot(tensor.dtype, is_packed(run, (tensor, strides)))
+    return constants
+
+
+def fields(rows: Rows) -> Integers:
+    """A `Tensors` struct, after its pointers."""
+    return rows.count, rows.width, *map(divider, rows.sizes), *rows.strides
+
+
+class Limits(NamedTuple):
+    """How a kernel spreads a row over threads. Each limit is passed only when the row leaves no other way."""
+
+    elements: int  # for each thread
+    team: int  # threads of one block
+    most_elements: int
+    block: int  # threads in a block of several teams
+
+
+class Team(NamedTuple):
+    """The constants of team.cuh. They follow from the row's width and dtype, never from the number of rows."""
+
+    run: int
+    runs: int
+    threads: int
+    cluster: int
+    rows: int
+    streamed: bool
+
+    @staticmethod
+    def of(rows: Rows, dtype: torch.dtype, gpu: Gpu, limits: Limits) -> "Team":
+        run = rows.run(dtype)
+        if rows.width < NARROW and run * dtype.itemsize < 16:
+            run = 1
+        total, usual, most = rows.width // run, max(1, limits.elements // run), limits.most_elements // run
+        threads = min(max(ceil_pow2(ceil_div(total, usual)), SMALLEST_TEAM), limits.team)
+        cluster = ceil_div(total, threads * most)
+        streamed = cluster > (MOST_IN_CLUSTER if gpu.arch >= 90 else 1)
+        cluster = 1 if streamed else ceil_pow2(cluster)
+        runs = usual if streamed or rows.width < NARROW else ceil_div(total, threads * cluster)
+        if runs > 8:  # fewer classes of width
+            runs = ceil_div(runs, 4) * 4
+        return Team(run, runs, threads, cluster, 1 if streamed else max(1, limits.block // threads), streamed)
+
+    def constants(self) -> dict[str, Any]:
+        return {
+            "RUNS": self.runs,
+            "TEAM": self.threads,
+            "CLUSTER": self.cluster,
+            "ROWS": self.rows,
+            "STREAMED": self.streamed,
+        }
+
+
+def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
+    """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
+    parts, columns = partials.shape
+    down = min(ceil_pow2(ceil_div(parts, 8)), 32)  # a thread has all its terms in flight at once
+    across = max(32, 256 // down)
+    constants = {name: Slot(blank and blank.dtype) for name, blank in (("First", first), ("Second", second))}
+    integers = parts, first.shape[0] if first else 0, columns
+    return Launch(
+        "column_sums", constants, ceil_div(columns, across), (across, down), (partials, first, second), integers
+    )

@@ -1,0 +1,130 @@
+"""Activations in torch."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg.backends.torch import cast, sum_rows, widen
+
+K, C = math.sqrt(2 / math.pi), 0.044715
+# Past this, tanh GELU is ReLU to float64's precision. Its slope's x³ would overflow long after, and give NaN.
+SATURATED = 10.0
+
+
+def _silu_slope(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return 0.5 * (1 + torch.erf(x * math.sqrt(0.5))) + x * torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    x = x.clamp(-SATURATED, SATURATED)
+    return torch.ops.aten.gelu_backward(x.new_ones(()), x, approximate="tanh")
+
+
+class Activation(NamedTuple):
+    value: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor], Tensor]
+
+
+def _gelu_new(x: Tensor) -> Tensor:
+    # Every step rounds to x's dtype. The cast undoes what autocast does to `pow`.
+    u = cast(torch.pow(x, 3.0), x.dtype).mul_(C).add_(x).mul_(K)
+    return u.tanh_().add_(1.0).mul_(0.5 * x)
+
+
+def _gelu_fast(x: Tensor) -> Tensor:
+    u = (C * x).mul_(x).add_(1.0).mul_(K * x)
+    return u.tanh_().add_(1.0).mul_(0.5 * x)
+
+
+ACTIVATIONS = {
+    "identity": Activation(lambda x: x, torch.ones_like),
+    "relu": Activation(torch.relu, lambda x: (x > 0).to(x.dtype)),
+    "sigmoid": Activation(torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid()),
+    "silu": Activation(F.silu, _silu_slope),
+    "gelu": Activation(F.gelu, _gelu_slope),
+    "gelu_tanh": Activation(lambda x: F.gelu(x, approximate="tanh"), _gelu_tanh_slope),
+    # These two work in place on their temporaries, so autograd must not see them: see `stepwise_gelu`.
+    "gelu_new": Activation(_gelu_new, _gelu_tanh_slope),
+    "gelu_fast": Activation(_gelu_fast, _gelu_tanh_slope),
+}
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return widen(x) if bias is None else widen(x) + widen(bias, x)
+
+
+def _halves(x: Tensor, up: Tensor | None) -> Any:
+    if up is not None:
+        return x, up
+    width = x.shape[-1] // 2
+    return x.split([width, width], -1)
+
+
+def gated(activation: str, x: Tensor, up: Tensor | None, bias: Tensor | None) -> Tensor:
+    gate, up = _halves(x if bias is None else _biased(x, bias), up)
+    return cast(cast(ACTIVATIONS[activation].value(gate), x.dtype) * up, x.dtype)
+
+
+def gated_backward(grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
+    value, slope = ACTIVATIONS[activation]
+    (gate, factor), grad = _halves(_biased(x, bias), up), widen(grad)
+    dx, d_up = grad * factor * slope(gate), grad * value(gate)
+    if up is None:
+        dx = torch.cat((dx, d_up), -1)
+    d_bias = sum_rows(dx, bias) if bias_needs_grad else None
+    return cast(dx, x.dtype), None if up is None else cast(d_up, x.dtype), d_bias
+
+
+def activated(activation: str, x: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:  # torch's activations widen for themselves
+        return x.clone() if activation == "identity" else ACTIVATIONS[activation].value(x)
+    return cast(ACTIVATIONS[activation].value(_biased(x, bias)), x.dtype)
+
+
+def activated_backward(grad: Tensor, x: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
+    dx = widen(grad) if x is None else widen(grad) * ACTIVATIONS[activation].slope(_biased(x, bias))
+    return None if x is None else cast(dx, x.dtype), sum_rows(dx, bias) if bias_needs_grad else None
+
+
+def stepwise_gelu(activation: str, x: Tensor) -> Tensor:
+    """The value that transformers rounds step by step, with the derivatives of the exact function."""
+    if x.element_size() > 2 or torch.compiler.is_compiling():  # a compiler would drop the roundings anyway
+        return _bounded_gelu(x)
+    smooth = _bounded_gelu(x.clamp(max=torch.finfo(x.dtype).max))
+    return ACTIVATIONS[activation].value(x.detach()) - (smooth.detach() - smooth)
+
+
+def _bounded_gelu(x: Tensor) -> Tensor:
+    return torch.where(x > SATURATED, x, F.gelu(x.clamp(-SATURATED, SATURATED), approximate="tanh"))
+
+
+def plain_gelu(activation: str, x: Tensor, out: None) -> Tensor:
+    """`stepwise_gelu` for eager calls, whose derivative comes from the op's own backward."""
+    return ACTIVATIONS[activation if x.element_size() == 2 else "gelu_tanh"].value(x)
+
+
+def dropout_add(x: Tensor, bias: Any, residual: Tensor, keep: Any, p: float, gate: Any) -> Tensor:
+    branch = _biased(x, bias)
+    if keep is not None:
+        branch = branch * keep
+    if gate is not None:
+        branch = branch * widen(gate, x)
+    return cast(widen(residual, x) + (branch / (1 - p) if p != 0 else branch), x.dtype)
+
+
+def dropout_add_backward(
+    grad: Tensor, x: Any, bias: Any, keep: Any, p: float, gate: Any, bias_needs_grad: bool, gate_dtype: Any
+) -> Any:
+    passed = (widen(grad) if keep is None else widen(grad) * keep) / (1 - p)
+    dx = passed if gate is None else passed * widen(gate, grad)
+    d_gate = None if x is None else cast(passed * _biased(x, bias), gate_dtype)
+    return cast(dx, grad.dtype), d_gate, sum_rows(dx, bias) if bias_needs_grad else None

@@ -1,0 +1,47 @@
+"""Norms in torch. Its builtins do the work, on widened copies where the dtypes are mixed."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg.backends.torch import cast, sum_rows, widen
+from opreg.forms.norm import NormBackward
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    if weight is None or (weight.dtype == x.dtype and weight_offset == 0):
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(widen(x), x.shape[-1:], widen(weight, x) + weight_offset, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if weight is None and bias is not None:
+        weight = bias.new_ones(bias.shape)  # torch's backward and its second derivative expect one beside a bias
+    # On a CPU, the builtin would sum the weight's gradient in half precision.
+    if weight is not None and (weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype) or x.is_cpu):
+        x, weight, bias = widen(x), widen(weight, x), None if bias is None else widen(bias, x)
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def add(x: Tensor, residual: Tensor) -> Tensor:
+    return cast(x + residual, residual.dtype)
+
+
+def norm_backward(form: NormBackward) -> Any:
+    x, grad = widen(form.x, form.grad), widen(form.grad)
+    scaled = grad if form.weight is None else grad * (widen(form.weight, grad) + form.weight_offset)
+    if form.centered:
+        x, scaled = x - x.mean(-1, keepdim=True), scaled - scaled.mean(-1, keepdim=True)
+    scale = (x.square().mean(-1, keepdim=True) + form.eps).rsqrt()
+    normed = x * scale
+    dx = scale * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+    if form.grad_sum is not None:
+        dx = dx + widen(form.grad_sum, grad)
+    for_x, for_residual, for_weight, for_bias = form.outputs
+    return (
+        cast(dx, for_x.dtype),
+        for_residual and cast(dx, for_residual.dtype),
+        for_weight and sum_rows(grad * normed, for_weight),
+        for_bias and sum_rows(grad, for_bias),
+    )

@@ -1,0 +1,91 @@
+"""Operands as rows and columns (see forms/rows.py), and sums down the columns.
+
+A *tile* is a tuple: a column of row numbers, a row of column numbers, the mask of both, and the rows' sizes. An
+operand is a pointer, or None if it is absent; its strides; and its RUN, as `locate` takes it.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from opreg.backends.schedule import access_width, ceil_div
+from opreg.backends.triton.common import locate, multiple, narrow
+from opreg.backends.triton.launcher import Launch
+from opreg.contract import Blank
+from opreg.forms.rows import Rows
+
+
+@triton.jit
+def tile_at(
+    top: tensor, left: tensor, shape: tl.tuple, ROWS: constexpr, COLUMNS: constexpr, RUN: constexpr
+) -> tl.tuple:
+    """`shape` is the number of rows, their width (a multiple of RUN) and their sizes."""
+    row = top + tl.arange(0, ROWS)[:, None]
+    column = multiple(left, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < shape[0]) & (column < multiple(shape[1], RUN)), shape
+
+
+@triton.jit
+def _pointers(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple) -> tensor:
+    row, column, _, shape = tile
+    RANK: constexpr = len(shape) - 2
+    offset = strides[0]
+    for d in tl.static_range(RANK, 1, -1):
+        offset, row = offset + row % shape[d + 1] * strides[d], row // shape[d + 1]
+    return locate(base, offset + row * strides[1], column, strides[RANK + 1], RUN)
+
+
+@triton.jit
+def read(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple, ABSENT: constexpr = 0.0) -> tensor:
+    """A tile of an operand in float32, with zeros outside the tensor."""
+    if base is None:
+        values = tl.full((1, 1), ABSENT, tl.float32)
+    else:
+        values = tl.load(_pointers(base, strides, RUN, tile), tile[2], 0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def write(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple, values: tensor) -> None:
+    if base is not None:
+        tl.store(_pointers(base, strides, RUN, tile), narrow(values, base.dtype.element_ty), tile[2])
+
+
+def layout(rows: Rows, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A kernel's `shape` and `strides`, and its constants RUN and RUNS."""
+    run = rows.run(dtype)
+    operands = zip(rows.tensors, rows.strides)
+    runs = tuple([0 if operand[0] is None else min(run, access_width(operand)) for operand in operands])
+    return ((rows.count, rows.width, *rows.sizes), *rows.strides), {"RUN": run, "RUNS": runs}
+
+
+@triton.jit
+def sum_columns(
+    partials: tensor, first: tensor, second: tensor, parts: tensor, first_width: tensor, columns: tensor,
+    PARTS: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """A second launch in a fixed order repeats bit for bit, which atomics would not."""
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    terms, top = tl.zeros((PARTS, COLUMNS), tl.float32), 0
+    while top < parts:
+        part = top + tl.arange(0, PARTS)[:, None]
+        terms += tl.load(partials + part * columns + column[None, :], (part < parts) & (column < columns)[None, :], 0)
+        top += PARTS
+    sums = tl.sum(terms, 0)
+    if first is not None:
+        tl.store(first + column, narrow(sums, first.dtype.element_ty), column < first_width)
+    if second is not None:
+        live = (column >= first_width) & (column < columns)
+        tl.store(second + column - first_width, narrow(sums, second.dtype.element_ty), live)
+
+
+def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
+    """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
+    parts, columns = partials.shape
+    integers = parts, first.shape[0] if first else 0, columns
+    return Launch(
+        sum_columns, {"PARTS": 128, "COLUMNS": 32}, ceil_div(columns, 32), 8, (partials, first, second), integers
+    )

@@ -1,0 +1,228 @@
+"""Activations, alone or fused with a gate, a bias or dropout.
+
+Their arithmetic is float32 (float64 for float64 `x`). A result has `x`'s dtype, and is dense with its dimensions in
+`x`'s memory order. A bias has `x`'s width and any floating dtype. `out=` may be strided, and may be an input of the
+result's shape. It is returned, and cannot be used with autograd.
+"""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from opreg import sharding
+from opreg.backends.torch import activation as fallback
+from opreg.catalog import Planner
+from opreg.contract import Expect, Gradient
+from opreg.forms import activation as forms
+from opreg.registry import define
+
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_BIAS_ACTS = ("identity", "relu", "silu", "gelu", "gelu_tanh")
+
+
+@define("_gated_backward", check=forms.gated_backward)
+def gated_backward(grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
+    return fallback.gated_backward(grad, x, up, bias, activation, bias_needs_grad)
+
+
+@define("_activated_backward", check=forms.activated_backward)
+def activated_backward(grad: Tensor, x: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
+    return fallback.activated_backward(grad, x, bias, activation, bias_needs_grad)
+
+
+@define("_dropout_add_backward", check=forms.dropout_add_backward)
+def dropout_add_backward(grad: Tensor, x: Any, bias: Any, keep: Any, p: float, gate: Any, bias_needs_grad: bool) -> Any:
+    d_gate = forms.dropout_add_backward(grad, x, bias, keep, p, gate, bias_needs_grad).outputs[1]
+    return fallback.dropout_add_backward(grad, x, bias, keep, p, gate, bias_needs_grad, d_gate and d_gate.dtype)
+
+
+def _gated_sharding(x: Tensor, up: Tensor | None, *rest: Any) -> sharding.Split:
+    return (sharding.rowwise if up is None else sharding.elementwise)(x, up, *rest)
+
+
+def _gated_parts(name: str, activation: str) -> Any:
+    def gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bias: Any) -> Any:
+        return on(gated_backward)(grads[0], x, up, bias, activation, needs[2])
+
+    check = partial(forms.gated, name, activation)
+    return {"check": check, "gradient": Gradient(("x", "up", "bias"), gradient), "sharding": _gated_sharding}
+
+
+@define("silu_and_mul", **_gated_parts("silu_and_mul", "silu"))
+def silu_and_mul(
+    x: Tensor, up: Tensor | None = None, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """SwiGLU: silu(gate) · up, with the activation rounded to `x`'s dtype before the product.
+
+    In float16 and bfloat16 without a bias, it equals `F.silu(gate) * up` on the same GPU bit for bit.
+
+    Args:
+        x: `[..., 2d]`, the gate and then up; or, if `up` is given, the gate.
+        up: of `x`'s shape and dtype.
+        bias: added to `x` first.
+        out: where to write the result, `[..., d]`.
+
+    Example:
+        >>> opreg.ops.silu_and_mul(torch.randn(4, 256)).shape
+        torch.Size([4, 128])
+    """
+    return fallback.gated("silu", x, up, bias)
+
+
+@define("sigmoid_and_mul", **_gated_parts("sigmoid_and_mul", "sigmoid"))
+def sigmoid_and_mul(
+    x: Tensor, up: Tensor | None = None, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """sigmoid(gate) · up, as in AlphaFold's gates. Arguments and rounding are those of `silu_and_mul`.
+
+    Example:
+        >>> gate, values = torch.randn(2, 4, 128)
+        >>> y = opreg.ops.sigmoid_and_mul(gate, values, bias=torch.ones(128))
+    """
+    return fallback.gated("sigmoid", x, up, bias)
+
+
+def _check_gelu_and_mul(x: Any, up: Any, bias: Any, approximate: Any, out: Any) -> forms.Pointwise:
+    Expect("gelu_and_mul").choice("approximate", approximate, tuple(_GELUS))
+    return forms.gated("gelu_and_mul", _GELUS[approximate], x, up, bias, out)
+
+
+def _gelu_and_mul_gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bias: Any, approximate: str) -> Any:
+    return on(gated_backward)(grads[0], x, up, bias, _GELUS[approximate], needs[2])
+
+
+@define(
+    "gelu_and_mul",
+    check=_check_gelu_and_mul,
+    gradient=Gradient(("x", "up", "bias"), _gelu_and_mul_gradient),
+    sharding=_gated_sharding,
+)
+def gelu_and_mul(
+    x: Tensor,
+    up: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    approximate: str = "none",
+    out: Tensor | None = None,
+) -> Tensor:
+    """GeGLU: gelu(gate) · up. `approximate` is `"none"` or `"tanh"`, and the rest is as in `silu_and_mul`.
+
+    Example:
+        >>> y = opreg.ops.gelu_and_mul(torch.randn(4, 256), approximate="tanh")
+    """
+    return fallback.gated(_GELUS[approximate], x, up, bias)
+
+
+def _gelu_parts(name: str) -> Any:
+    def gradient(on: Any, grads: Any, x: Any) -> Any:
+        return on(activated_backward)(grads[0], x, None, "gelu_tanh", False)
+
+    def check(x: Any, out: Any) -> forms.Pointwise:
+        return forms.activated(name, name, x, None, out)
+
+    return {"check": check, "gradient": Gradient(("x",), gradient), "sharding": sharding.elementwise}
+
+
+@define("gelu_new", **_gelu_parts("gelu_new"))
+def gelu_new(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Tanh GELU, rounded after each step as transformers' `gelu_new` is.
+
+    In float16 and bfloat16 the two are equal bit for bit, in eager mode. The gradient is that of the exact function,
+    and is finite for every finite `x`.
+
+    Example:
+        >>> opreg.ops.gelu_new(torch.tensor([-300.0, 1.0, 300.0], dtype=torch.bfloat16)).tolist()
+        [-0.0, 0.83984375, 300.0]
+    """
+    return fallback.stepwise_gelu("gelu_new", x)
+
+
+@define("gelu_fast", **_gelu_parts("gelu_fast"))
+def gelu_fast(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Like `gelu_new`, with the order of steps of transformers' `gelu_fast`.
+
+    Example:
+        >>> x = torch.randn(4, 128)
+        >>> opreg.ops.gelu_fast(x, out=x) is x
+        True
+    """
+    return fallback.stepwise_gelu("gelu_fast", x)
+
+
+def _check_bias_act(x: Any, bias: Any, act: Any, out: Any) -> forms.Pointwise:
+    Expect("bias_act").choice("act", act, _BIAS_ACTS)
+    return forms.activated("bias_act", act, x, bias, out)
+
+
+def _bias_act_gradient(on: Any, grads: Any, needs: Any, x: Any, bias: Any, act: str) -> Any:
+    if act == "identity" and not needs[1]:
+        return grads[0], None
+    dx, d_bias = on(activated_backward)(grads[0], x, bias, act, needs[1])
+    return grads[0] if dx is None else dx, d_bias
+
+
+@define(
+    "bias_act",
+    check=_check_bias_act,
+    gradient=Gradient(("x", "bias"), _bias_act_gradient, lambda x, bias, act, out: ("x",) if act == "identity" else ()),
+    sharding=sharding.elementwise,
+)
+def bias_act(x: Tensor, bias: Tensor | None = None, act: str = "identity", *, out: Tensor | None = None) -> Tensor:
+    """act(x + bias), rounded once. `act` is `"identity"`, `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
+
+    Example:
+        >>> opreg.ops.bias_act(torch.tensor([[1.0, -3.0]]), torch.ones(2), "relu")
+        tensor([[2., 0.]])
+    """
+    return fallback.activated(act, x, bias)
+
+
+def _dropout_add_gradient(on: Any, grads: Any, needs: Any, x: Any, bias: Any, keep: Any, p: float, gate: Any) -> Any:
+    dx, d_gate, d_bias = on(dropout_add_backward)(grads[0], x if needs[3] else None, bias, keep, p, gate, needs[1])
+    return dx, d_bias, grads[0], d_gate.sum_to_size(gate.shape) if needs[3] else None
+
+
+def _dropout_add_unused(x: Any, bias: Any, residual: Any, keep: Any, p: float, gate: Any) -> tuple[str, ...]:
+    return () if gate is not None and gate.requires_grad else ("x",)
+
+
+@define(
+    "bias_dropout_add",
+    check=forms.dropout_add,
+    gradient=Gradient(("x", "bias", "residual", "gate"), _dropout_add_gradient, _dropout_add_unused),
+    sharding=sharding.elementwise,
+)
+def bias_dropout_add(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    *,
+    keep: Tensor | None = None,
+    p: float = 0.0,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """residual + gate · (x + bias) · keep / (1 - p), rounded once.
+
+    Args:
+        x: the branch.
+        bias: added to `x` first, or None.
+        residual: of `x`'s shape, and any floating dtype.
+        keep: a boolean mask that the caller draws. It broadcasts to `x`, so rows can share it.
+        p: the probability with which `keep` drops. It must be 0 without `keep`.
+        gate: a floating tensor that broadcasts to `x`.
+
+    Example:
+        >>> x, residual = torch.randn(2, 4, 16, 64)
+        >>> y = opreg.ops.bias_dropout_add(x, torch.randn(64), residual, keep=torch.rand(4, 1, 64) >= 0.25, p=0.25)
+    """
+    return fallback.dropout_add(x, bias, residual, keep, p, gate)
+
+
+OPS: tuple[Any, ...] = (
+    *(silu_and_mul, sigmoid_and_mul, gelu_and_mul, gelu_new, gelu_fast, bias_act, bias_dropout_add),
+    *(gated_backward, activated_backward, dropout_add_backward),
+)
+_plain_gelu = Planner(lambda call: partial(fallback.plain_gelu, call.op.name), fills_outputs=False)
+gelu_new.register("torch")(_plain_gelu)
+gelu_fast.register("torch")(_plain_gelu)

@@ -1,0 +1,171 @@
+"""Norms over the last dimension, alone or after a residual add.
+
+Their arithmetic is float32 (float64 for float64 `x`), rounded once. The normed result has `x`'s dtype, and is dense
+with its rows in `x`'s memory order. A weight or bias has `x`'s width and any floating dtype. The backward works out
+each row's statistics again, so only the normed input and the weight are saved.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import sharding
+from opreg.backends.torch import cast
+from opreg.backends.torch import norm as fallback
+from opreg.contract import Gradient
+from opreg.dispatch.call import Call
+from opreg.forms import norm as forms
+from opreg.registry import define
+
+# Elements from which, in training, the kernels' lead over Inductor's outweighs the cost of an opaque call.
+KEEP_WHEN_COMPILED = 1 << 23
+
+
+@define("_norm_backward", check=forms.norm_backward)
+def norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    centered: bool,
+    weight_needs_grad: bool,
+    bias_dtype: torch.dtype | None,
+) -> Any:
+    return fallback.norm_backward(
+        forms.norm_backward(grad, grad_sum, x, weight, eps, weight_offset, centered, weight_needs_grad, bias_dtype)
+    )
+
+
+def _beats_inductor(call: Call) -> bool:
+    return call.recording and bool(call.args[0].numel() >= KEEP_WHEN_COMPILED)
+
+
+def _gradients(
+    on: Any, grads: Any, needs: Any, x: Any, weight: Any, bias: Any, eps: float, offset: float, centered: bool
+) -> Any:
+    """For x, then the residual if there are two results, then the weight and the bias."""
+    adds = len(grads) == 2
+    bias_dtype = bias.dtype if centered and needs[-1] else None
+    dx, d_residual, *parameters = on(norm_backward)(
+        grads[0], grads[1] if adds else None, x, weight, eps, offset, centered, needs[len(grads)], bias_dtype
+    )
+    return (dx, dx if d_residual is None else d_residual, *parameters) if adds else (dx, *parameters)
+
+
+def _parts(check: Any, of: tuple[str, ...], formula: Any) -> Any:
+    return {
+        "check": check,
+        "gradient": Gradient(of, formula),
+        "sharding": sharding.rowwise,
+        "beats_inductor": _beats_inductor,
+    }
+
+
+@define(
+    "rms_norm",
+    **_parts(
+        lambda x, weight, eps, offset: forms.norm("rms_norm", x, None, weight, None, eps, offset, False),
+        ("x", "weight"),
+        lambda on, grads, needs, x, weight, eps, weight_offset: _gradients(
+            on, grads, needs, x, weight, None, eps, weight_offset, False
+        ),
+    ),
+)
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+    """x / sqrt(mean(x²) + eps) · (weight + weight_offset).
+
+    Gemma has `weight_offset=1`. Without a weight, the factor is 1.
+
+    Example:
+        >>> opreg.ops.rms_norm(torch.tensor([[3.0, -3.0]]), torch.tensor([1.0, 2.0]))
+        tensor([[ 1.0000, -2.0000]])
+    """
+    return cast(fallback.rms_norm(x, weight, eps, weight_offset), x.dtype)
+
+
+@define(
+    "layer_norm",
+    **_parts(
+        lambda x, weight, bias, eps: forms.norm("layer_norm", x, None, weight, bias, eps, 0.0, False),
+        ("x", "weight", "bias"),
+        lambda on, grads, needs, x, weight, bias, eps: _gradients(on, grads, needs, x, weight, bias, eps, 0.0, True),
+    ),
+)
+def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    """(x - mean(x)) / sqrt(variance(x) + eps) · weight + bias, with the biased variance.
+
+    Example:
+        >>> opreg.ops.layer_norm(torch.tensor([[10.0, 30.0]]))
+        tensor([[-1.,  1.]])
+    """
+    return cast(fallback.layer_norm(x, weight, bias, eps), x.dtype)
+
+
+@define(
+    "add_rms_norm",
+    **_parts(
+        lambda x, residual, weight, *options: forms.norm("add_rms_norm", x, residual, weight, None, *options),
+        ("x", "residual", "weight"),
+        lambda on, grads, needs, output, weight, eps, weight_offset: _gradients(
+            on, grads, needs, output, weight, None, eps, weight_offset, False
+        ),
+    ),
+)
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    inplace: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm` of x + residual. Returns the normed sum, and the sum.
+
+    The sum is rounded to `residual`'s dtype, which may be wider than `x`'s, and that value is normed. With
+    `inplace`, the normed sum is written to `x` and the sum to `residual`.
+
+    Example:
+        >>> x, residual = torch.randn(4, 64, dtype=torch.bfloat16), torch.randn(4, 64)
+        >>> [result.dtype for result in opreg.ops.add_rms_norm(x, residual, torch.ones(64))]
+        [torch.bfloat16, torch.float32]
+    """
+    total = fallback.add(x, residual)
+    return cast(fallback.rms_norm(total, weight, eps, weight_offset), x.dtype), total
+
+
+@define(
+    "add_layer_norm",
+    **_parts(
+        lambda x, residual, weight, bias, eps, inplace: forms.norm(
+            "add_layer_norm", x, residual, weight, bias, eps, 0.0, inplace
+        ),
+        ("x", "residual", "weight", "bias"),
+        lambda on, grads, needs, output, weight, bias, eps: _gradients(
+            on, grads, needs, output, weight, bias, eps, 0.0, True
+        ),
+    ),
+)
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    inplace: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm` of x + residual. The sum and `inplace` are as in `add_rms_norm`.
+
+    Example:
+        >>> x, residual = torch.randn(2, 4, 64)
+        >>> normed, total = opreg.ops.add_layer_norm(x, residual, inplace=True)
+    """
+    total = fallback.add(x, residual)
+    return cast(fallback.layer_norm(total, weight, bias, eps), x.dtype), total
+
+
+FORWARD_OPS: tuple[Any, ...] = (rms_norm, layer_norm, add_rms_norm, add_layer_norm)
