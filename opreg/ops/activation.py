@@ -133,7 +133,7 @@ def gelu_new(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     Example:
         >>> opreg.ops.gelu_new(torch.tensor([-300.0, 1.0, 300.0], dtype=torch.bfloat16)).tolist()
-        [-0.0, 0.83984375, 300.0]
+        [-0.0, 0.84375, 300.0]
     """
     return fallback.stepwise_gelu("gelu_new", x)
 

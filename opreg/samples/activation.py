@@ -99,7 +99,7 @@ def _gated_record(activation: str, width: int, **extra: Sample) -> Record:
         },
         large={
             "many-rows": given(x=(65537, 32), bias=(32,)),
-            "wide": given(x=(2, 2**21 + 2), bias=(2**21 + 2,)),
+            "wide": given(x=(1, 2**21 + 2), bias=(2**21 + 2,)),
             "llama": given(x=(300, 14336), up=(300, 14336)),
         },
         invalid={

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from opreg import torch_private
 from opreg.dispatch.call import as_tuple
@@ -128,6 +127,8 @@ def other_tensors(cell: Cell) -> None:
     tagged = as_tuple(cell.op(**map_tensors(lambda tensor: tensor.as_subclass(_Tagged), arguments)))
     assert all(type(result) is _Tagged for result in tagged), "the subclass was lost"
     assert_close(tagged, real, cell.dtype)
+
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which must see TRITON_INTERPRET first
 
     def counted(**given: Any) -> Any:
         with FlopCounterMode(display=False):

@@ -1,19 +1,22 @@
 """Schedules kernels/pointwise.cu."""
 
 from math import gcd
+from typing import Any
 
 import torch
 
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.launcher import Launch, divider, register
 from opreg.backends.cuda.rows import column_sums, fields, slots
-from opreg.backends.schedule import access_width, ceil_div
+from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
 from opreg.contract import Blank
 from opreg.forms.activation import Pointwise
 from opreg.ops.activation import OPS
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # for each thread of a large launch. A small one spreads as thin as it can
+TINY_LAUNCH = 1 << 15
+TINY_RUN = 8
 LARGE_LAUNCH = 1 << 17  # runs
 # With sums, a block is a warp wide and many rows deep, and the grid covers the GPU a few times over.
 SUM_THREADS = 256
@@ -33,12 +36,14 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
     # Stores set the run's length: split ones would each reach the L2, whereas split loads meet in the L1.
     stored = [access_width((rows.tensors[i], rows.strides[i])) or 1 for i in (5, 6) if rows.tensors[i] is not None]
     run = gcd(rows.run(x.dtype), *stored)
+    if rows.count * rows.width < TINY_LAUNCH:
+        run = min(run, TINY_RUN)
     streams = sum(tensor is not None and len(tensor.shape) == len(form.shape) for tensor, _ in form.inputs)
     large = rows.count * rows.width >= LARGE_LAUNCH * run
     runs = ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * min(streams, 2)) if large else 1
 
     threads = SUM_THREADS if form.sums else THREADS
-    lanes = max(1, min(ceil_div(rows.width, run * runs), 32 if form.sums else threads))
+    lanes = max(4, min(ceil_pow2(ceil_div(rows.width, run * runs)), 32 if form.sums else threads))
     chunks, height = ceil_div(rows.width, lanes * runs * run), threads // lanes
     parts, partials, sums = ceil_div(rows.count, height), None, 0
     if form.sums and rows.width:
@@ -47,8 +52,13 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
         parts, sums = ceil_div(parts, turns), form.sums.shape[0] // rows.width
         partials = Blank((parts, sums * rows.width), torch.float32)
 
-    constants = {"Formula": _type_name(form.formula), "Activation": _type_name(form.activation), "T": x.dtype}
-    constants |= slots(SLOTS, rows, run) | {"RUNS": runs, "THREADS": threads, "SUMS": sums}
+    constants: dict[str, Any] = {
+        "Formula": _type_name(form.formula),
+        "Activation": _type_name(form.activation),
+        "T": x.dtype,
+    }
+    constants["EXACT"] = form.formula == "gated"
+    constants |= slots(SLOTS, rows, run) | {"RUNS": runs, "LANES": lanes, "THREADS": threads, "SUMS": sums}
     integers = (*fields(rows), divider(chunks), parts)
     live = (partials, *rows.tensors)
     launch = Launch("pointwise", constants, chunks * parts, (lanes, height), live, integers, (form.scale,))

@@ -9,10 +9,10 @@ from opreg.ops.norm import FORWARD_OPS, norm_backward
 
 FORWARD = Limits(elements=16, team=1024, most_elements=32, block=128)
 FORWARD_THREADS = 1024  # that a multiprocessor should have registers for
-BACKWARD = Limits(elements=16, team=512, most_elements=16, block=512)
+BACKWARD = Limits(elements=16, team=512, most_elements=16, block=256)
 BACKWARD_THREADS = 512
-AHEAD = 1
-REVERSED = True
+EARLY_ROWS = 1 << 30
+SPLIT = 1
 # Clusters cannot use every multiprocessor, and one that had to wait its turn would double the time.
 SHARE_FOR_CLUSTERS = 0.9
 
@@ -20,8 +20,17 @@ SHARE_FOR_CLUSTERS = 0.9
 def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
     team = Team.of(rows, form.x.dtype, gpu, FORWARD)
+    if rows.count <= 32 and team.cluster == 1 and team.threads % (32 * SPLIT) == 0 and SPLIT > 1:
+        team = team._replace(threads=team.threads // SPLIT, cluster=SPLIT, rows=1)
     constants = slots(("X", "Residual", "Weight", "Bias", "Y", "Total"), rows, team.run) | team.constants()
     constants |= {"CENTERED": form.centered, "RESIDENT": max(1, FORWARD_THREADS // (team.threads * team.rows))}
+    constants |= {
+        "OFFSET": form.weight_offset != 0,
+        "EARLY": not team.streamed
+        and rows.count < EARLY_ROWS
+        and team.runs * team.run <= 32
+        and team.threads * team.runs <= 2048,
+    }
     blocks = ceil_div(rows.count, team.rows) * team.cluster if rows.width else 0
     floats = 1 / max(rows.width, 1), form.eps, form.weight_offset
     threads = team.threads, team.rows
@@ -42,7 +51,7 @@ def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
 
     constants = slots(("X", "GradSum", "Grad", "Weight", "Dx", "DResidual"), rows, team.run) | team.constants()
     constants |= {"CENTERED": form.centered, "WEIGHT_SUMS": bool(d_weight), "BIAS_SUMS": bool(d_bias)}
-    constants |= {"RESIDENT": resident, "AHEAD": 0 if team.streamed else AHEAD, "REVERSED": REVERSED}
+    constants |= {"RESIDENT": resident, "OFFSET": form.weight_offset != 0}
     live, integers = (partials, *rows.tensors), (*fields(rows), parts)
     floats = 1 / max(rows.width, 1), form.eps, form.weight_offset
     threads = team.threads, team.rows

@@ -15,6 +15,7 @@ from opreg.forms.rows import Rows
 MOST_IN_CLUSTER = 8  # blocks; more are not portable
 SMALLEST_TEAM = 4
 NARROW = 512  # below this width, runs are 16 bytes or one element, so that a growing row needs few variants
+TERMS_IN_FLIGHT = 16
 _NO_OPERAND = Slot(None)
 
 
@@ -38,6 +39,7 @@ class Limits(NamedTuple):
     team: int  # threads of one block
     most_elements: int
     block: int  # threads in a block of several teams
+    sizes: int = 4  # of teams, from one power of two to the next. More fit better, and compile more variants
 
 
 class Team(NamedTuple):
@@ -56,14 +58,16 @@ class Team(NamedTuple):
         if rows.width < NARROW and run * dtype.itemsize < 16:
             run = 1
         total, usual, most = rows.width // run, max(1, limits.elements // run), limits.most_elements // run
-        threads = min(max(ceil_pow2(ceil_div(total, usual)), SMALLEST_TEAM), limits.team)
-        cluster = ceil_div(total, threads * most)
-        streamed = cluster > (MOST_IN_CLUSTER if gpu.arch >= 90 else 1)
-        cluster = 1 if streamed else ceil_pow2(cluster)
-        runs = usual if streamed or rows.width < NARROW else ceil_div(total, threads * cluster)
-        if runs > 8:  # fewer classes of width
-            runs = ceil_div(runs, 4) * 4
-        return Team(run, runs, threads, cluster, 1 if streamed else max(1, limits.block // threads), streamed)
+        cluster = ceil_div(total, limits.team * most)
+        if cluster > (MOST_IN_CLUSTER if gpu.arch >= 90 else 1):
+            return Team(run, usual, limits.team, 1, 1, streamed=True)
+        cluster = ceil_pow2(cluster)
+        runs = max(usual, ceil_div(total, limits.team * cluster))
+        runs = runs if runs <= 8 else ceil_div(runs, 4) * 4
+        needed = max(ceil_div(total, runs * cluster), SMALLEST_TEAM)
+        step = max(ceil_pow2(needed) // (2 * limits.sizes), min(ceil_pow2(needed), 32))
+        threads = ceil_div(needed, step) * step
+        return Team(run, runs, threads, cluster, max(1, limits.block // threads) if cluster == 1 else 1, False)
 
     def constants(self) -> dict[str, Any]:
         return {
@@ -78,9 +82,13 @@ class Team(NamedTuple):
 def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
     """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
     parts, columns = partials.shape
-    down = min(ceil_pow2(ceil_div(parts, 8)), 32)  # a thread has all its terms in flight at once
+    down = min(ceil_pow2(ceil_div(parts, TERMS_IN_FLIGHT)), 32)
     across = max(32, 256 // down)
-    constants = {name: Slot(blank and blank.dtype) for name, blank in (("First", first), ("Second", second))}
+    constants = {
+        "First": Slot(first and first.dtype),
+        "Second": Slot(second and second.dtype),
+        "IN_FLIGHT": TERMS_IN_FLIGHT,
+    }
     integers = parts, first.shape[0] if first else 0, columns
     return Launch(
         "column_sums", constants, ceil_div(columns, across), (across, down), (partials, first, second), integers

@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
 from opreg.backends.schedule import ceil_div, ceil_pow2
-from opreg.backends.triton.common import exp, narrow, tanh
+from opreg.backends.triton.common import erf, exp, narrow, tanh
 from opreg.backends.triton.launcher import Launch, register
 from opreg.backends.triton.rows import column_sums, layout, read, tile_at, write
 from opreg.contract import Blank
@@ -21,7 +21,8 @@ from opreg.ops.activation import OPS
 TILE = 1024
 WARPS = 4
 SUM_COLUMNS = 256  # a tile that also sums is deeper than it is wide
-SUM_PROGRAMS_PER_MULTIPROCESSOR = 16
+SUM_PROGRAMS_PER_MULTIPROCESSOR = 8
+FEWEST_SUM_TURNS = 4
 
 K, C = constexpr(0.7978845608028654), constexpr(0.044715)
 
@@ -56,7 +57,7 @@ def silu(x: tensor, T: constexpr) -> tl.tuple:
 
 @triton.jit
 def gelu(x: tensor, T: constexpr) -> tl.tuple:
-    twice_cdf = 1 + tl.erf(x * 0.7071067811865476)
+    twice_cdf = 1 + erf(x * 0.7071067811865476)
     return x * 0.5 * twice_cdf, 0.5 * twice_cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
 
 
@@ -120,16 +121,16 @@ def pointwise(
 ) -> None:  # fmt: skip
     chunks = tl.cast(chunks, tl.int32)
     part, left = (tl.program_id(0) // chunks).to(tl.int64), (tl.program_id(0) % chunks).to(tl.int64) * COLUMNS
-    # An absent bias is -0, which changes no bit. The last two inputs of dropout are factors.
-    LAST: constexpr = 1.0 if FORMULA == "dropout_add" or FORMULA == "dropout_add_backward" else -0.0
+    # An absent input is a term of 0, but the last two of dropout are factors of 1.
+    LAST: constexpr = 1.0 if FORMULA == "dropout_add" or FORMULA == "dropout_add_backward" else 0.0
     first_sums, second_sums = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     top = part * ROWS
     while top < shape[0]:
         tile = tile_at(top, left, shape, ROWS, COLUMNS, RUN)
         inputs = (
             read(a, from_a, RUNS[0], tile),
-            read(b, from_b, RUNS[1], tile, -0.0),
-            read(c, from_c, RUNS[2], tile, -0.0),
+            read(b, from_b, RUNS[1], tile),
+            read(c, from_c, RUNS[2], tile),
             read(d, from_d, RUNS[3], tile, LAST),
             read(e, from_e, RUNS[4], tile, LAST),
         )
@@ -140,7 +141,7 @@ def pointwise(
             first_sums += results[0]
         if SUMS > 1:
             second_sums += results[1]
-        top += parts * ROWS
+        top = top + parts * ROWS if SUMS > 0 else shape[0]  # without sums, the compiler sees that there is no loop
 
     column = left + tl.arange(0, COLUMNS)
     if SUMS > 0:
@@ -155,7 +156,11 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
     chunks, height = ceil_div(rows.width, columns), TILE // columns
     parts, partials, sums = ceil_div(rows.count, height), None, 0
     if form.sums and rows.width:
-        parts = min(parts, ceil_div(gpu.multiprocessors * SUM_PROGRAMS_PER_MULTIPROCESSOR, chunks), 1024)
+        parts = min(
+            ceil_div(parts, FEWEST_SUM_TURNS),
+            ceil_div(gpu.multiprocessors * SUM_PROGRAMS_PER_MULTIPROCESSOR, chunks),
+            1024,
+        )
         sums = form.sums.shape[0] // rows.width
         partials = Blank((parts, sums * rows.width), torch.float32)
 

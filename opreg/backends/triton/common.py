@@ -1,5 +1,6 @@
 """What all Triton kernels share."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
@@ -7,8 +8,9 @@ from triton.language.extra import libdevice
 
 from opreg.accelerator import triton_interprets
 
-# The interpreter has no libdevice, and truncates to bfloat16. The three functions below make up for that.
+# The interpreter has no libdevice, and truncates to bfloat16. The functions below make up for that.
 INTERPRETED = constexpr(triton_interprets())
+NVIDIA = constexpr(torch.version.hip is None)
 
 
 @triton.jit
@@ -20,6 +22,19 @@ def exp(x: tensor) -> tensor:
 @triton.jit
 def tanh(x: tensor) -> tensor:
     return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32) if INTERPRETED else libdevice.tanh(x)
+
+
+@triton.jit
+def erf(x: tensor) -> tensor:
+    """As torch's own kernels compute it. Beyond ±1, Triton's copy of libdevice has an older fit than CUDA's."""
+    result = tl.erf(x)
+    if NVIDIA:
+        size = tl.abs(x)
+        series = tl.fma(tl.fma(tl.fma(size, 0.000112198715, -0.00132752524), size, 0.00839653518), size, -0.0402465835)
+        series = tl.fma(tl.fma(tl.fma(series, size, 0.159504309), size, 0.912917674), size, 0.62906003)
+        tail = 1 - tl.exp2(-tl.fma(series, size, size))
+        result = tl.where(size >= 1.00295997, tl.where(x < 0, -tail, tail), result)
+    return result
 
 
 @triton.jit

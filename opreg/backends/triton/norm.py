@@ -100,7 +100,7 @@ def norm(
         if STREAMED:
             values = _values(source, RUNS, tile)
         result = _weighted(_normed(values, statistics), weight, from_weight, RUNS[2], tile, weight_offset)
-        write(y, to_y, RUNS[4], tile, result + read(bias, from_bias, RUNS[3], tile, -0.0))
+        write(y, to_y, RUNS[4], tile, result + read(bias, from_bias, RUNS[3], tile))
         write(total, to_total, RUNS[5], tile, values)
         left += COLUMNS
 
@@ -145,7 +145,7 @@ def norm_gradients(
                         g_mean += tl.sum(g, 1, keep_dims=True) * inverse_width
                 else:
                     result = (g - g_mean - normed * projection) * statistics[2]
-                    result += read(grad_sum, from_grad_sum, RUNS[1], tile, -0.0)
+                    result += read(grad_sum, from_grad_sum, RUNS[1], tile)
                     write(dx, to_dx, RUNS[4], tile, result)
                     write(d_residual, to_d_residual, RUNS[5], tile, result)
                     if not STREAMED:

@@ -42,7 +42,7 @@ def _pointers(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple) -
 def read(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple, ABSENT: constexpr = 0.0) -> tensor:
     """A tile of an operand in float32, with zeros outside the tensor."""
     if base is None:
-        values = tl.full((1, 1), ABSENT, tl.float32)
+        values = tl.full((1, 1), 0 - ABSENT, tl.float32) * -1.0  # 0 becomes -0, which changes no bit when it is added
     else:
         values = tl.load(_pointers(base, strides, RUN, tile), tile[2], 0).to(tl.float32)
     return values

@@ -1,9 +1,35 @@
-// Each activation is a value and a slope. Values follow torch's own kernels step for step, with the precise expf,
-// tanhf, erff and division, so that they round as torch's do. Memory is still what limits them.
-// Constants: T, the dtype of x.
+// Each activation is a value and a slope.
+// Constants: T, the dtype of x; and EXACT, for results that must round as torch's own kernels do.
 #pragma once
 
 inline float r(float value) { return round_to<T>(value); }
+
+// Four functions that are either torch's, step for step, or right to about 2e-7 in a third of the instructions.
+
+inline float exponential(float x) { return EXACT ? expf(x) : fast_exp2(x * 1.4426950408889634f); }
+
+// x / d for d >= 1. The operator would branch for extreme exponents, and so keep a thread's elements from overlapping.
+inline float quotient(float x, float d) {
+  if (!EXACT) return x * fast_reciprocal(d);
+  const float inverse = fast_reciprocal(d * 0.25f) * 0.25f;  // scaled, because the reciprocal flushes denormals
+  const float first = x * inverse, refined = fmaf(-fmaf(d, first, -x), inverse, first);
+  return refined == refined ? refined : first;
+}
+
+inline float hyperbolic_tangent(float x) {
+  return EXACT ? tanhf(x) : fmaf(-2.f, fast_reciprocal(1.f + fast_exp2(x * 2.8853900817779268f)), 1.f);
+}
+
+inline float bell(float x) { return fast_exp2(-0.72134752044448170f * x * x); }  // exp(-x² / 2)
+
+inline float normal_cdf(float x) {
+  if (EXACT) return 0.5f * (1.f + erff(x * 0.70710678118654752f));
+  // Abramowitz and Stegun's 7.1.26, with its coefficients halved and its argument scaled.
+  const float t = fast_reciprocal(fmaf(fabsf(x), 0.23164189f, 1.f));
+  const float series = fmaf(fmaf(fmaf(fmaf(0.53070271f, t, -0.72657601f), t, 0.71070687f), t, -0.14224837f), t, 0.12741480f);
+  const float tail = series * t * bell(x);
+  return x > 0.f ? 1.f - tail : tail;
+}
 
 struct Identity {
   static float value(float x) { return x; }
@@ -16,28 +42,24 @@ struct Relu {
 };
 
 struct Sigmoid {
-  static float value(float x) { return 1.f / (1.f + expf(-x)); }
+  static float value(float x) { return quotient(1.f, 1.f + exponential(-x)); }
   static float slope(float x) { return value(x) * (1.f - value(x)); }
 };
 
 struct Silu {
-  static float value(float x) { return x / (1.f + expf(-x)); }
-  static float slope(float x) {
-    const float sigmoid = __fdividef(1.f, 1.f + expf(-x));
-    return sigmoid * fmaf(x, 1.f - sigmoid, 1.f);
-  }
+  static float value(float x) { return quotient(x, 1.f + exponential(-x)); }
+  static float slope(float x) { return Sigmoid::value(x) * fmaf(x, 1.f - Sigmoid::value(x), 1.f); }
 };
 
 struct Gelu {
-  static float twice_cdf(float x) { return 1.f + erff(x * 0.70710678118654752f); }
-  static float value(float x) { return x * 0.5f * twice_cdf(x); }
-  static float slope(float x) { return fmaf(x * 0.39894228040143268f, fast_exp2(-0.72134752044448170f * x * x), 0.5f * twice_cdf(x)); }
+  static float value(float x) { return x * normal_cdf(x); }
+  static float slope(float x) { return fmaf(x * 0.39894228040143268f, bell(x), normal_cdf(x)); }
 };
 
 struct GeluTanh {
   static constexpr float K = 0.79788456080286536f, C = 0.044715f;
-  static float tanh_term(float x) { return tanhf(K * fmaf(C, x * x * x, x)); }
-  static float value(float x) { return 0.5f * x * (1.f + tanh_term(x)); }
+  static float tanh_term(float x) { return hyperbolic_tangent(K * fmaf(C, x * x * x, x)); }
+  static float value(float x) { return x * fmaf(0.5f, tanh_term(x), 0.5f); }
   static float slope(float x) {
     // Where the tanh has saturated, a large x would overflow and meet a zero.
     const float t = tanh_term(x), bounded = fminf(fmaxf(x, -10.f), 10.f);
@@ -45,9 +67,9 @@ struct GeluTanh {
   }
 };
 
-// transformers' two forms of it, which round after every step.
+// transformers' two forms of it, which round after every step. Halving is exact, so it may move to the other factor.
 template <class Inner> struct Stepwise : GeluTanh {
-  static float value(float x) { return r(0.5f * x) * r(1.f + r(tanhf(Inner::inner(x)))); }
+  static float value(float x) { return x * r(fmaf(0.5f, r(tanhf(Inner::inner(x))), 0.5f)); }
 };
 struct GeluNew : Stepwise<GeluNew> {
   static float inner(float x) { return r(K * r(x + r(C * r(r(x * x) * x)))); }

@@ -1,7 +1,8 @@
 // The last step of a weight's or bias's gradient: adds up the float32 partial sums that the blocks of the backward
 // kernel left, one row each. A second launch in a fixed order repeats bit for bit, which atomics would not.
 //
-// Constants: First and Second, the results, whose partial sums lie side by side.
+// Constants: First and Second, the results, whose partial sums lie side by side; IN_FLIGHT, the terms that a thread
+// loads at once.
 
 constexpr int RANK = 1, N = 1;
 #include "tensors.cuh"
@@ -17,9 +18,13 @@ KERNEL(1024) column_sums(const __grid_constant__ Args args) {
   const i64 start = i64(blockIdx.x) * blockDim.x, column = start + threadIdx.x;
   float sum[1] = {};
   await_inputs();
-  if (column < args.columns) {
-#pragma unroll 8
-    for (int part = threadIdx.y; part < args.parts; part += blockDim.y) sum[0] += args.partials[part * args.columns + column];
+  for (i64 top = threadIdx.y; top < args.parts && column < args.columns; top += IN_FLIGHT * blockDim.y) {
+    float terms[IN_FLIGHT];
+    UNROLLED(i, IN_FLIGHT) {
+      const i64 part = top + i * blockDim.y;
+      terms[i] = part < args.parts ? args.partials[part * args.columns + column] : 0.f;
+    }
+    UNROLLED(i, IN_FLIGHT) sum[0] += terms[i];
   }
   sum_down_block<1024>(sum, [&](int offset, float total) {
     const i64 at = start + offset;

@@ -74,11 +74,39 @@ inline int cluster_rank() {
 
 inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The same place in the shared memory of another block of the cluster.
-template <class T> T* in_block(T* mine, int rank) {
-  T* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(rank));
-  return theirs;
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Counts the bytes that other blocks of the cluster send. Unlike `cluster_sync`, waiting on it does not also wait for
+// the thread's stores to global memory.
+struct Mailbox {
+  u64 state;
+
+  // One thread opens it, before a `cluster_sync`.
+  void open() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)) : "memory");
+  }
+  // One thread does this for each delivery.
+  void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Stores `value` at `place` in the block of that rank, and counts it in that block's copy of this mailbox.
+  void send(int rank, float* place, float value) {
+    asm volatile(
+        "{ .reg .u32 place, box; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 box, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [box]; }"
+        ::"r"(shared_address(place)), "r"(shared_address(this)), "r"(rank), "f"(value) : "memory");
+  }
+  // Waits for a delivery. They are numbered from 0.
+  void wait(int delivery) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+        ::"r"(shared_address(this)), "r"(delivery & 1) : "memory");
+  }
+};
+
+inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 inline float fast_exp2(float x) {

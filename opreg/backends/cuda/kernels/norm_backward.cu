@@ -4,11 +4,10 @@
 // mean(g). The row's statistics are worked out again, which costs no traffic. A team walks down many rows and keeps
 // the weight's and bias's sums in registers, so that few partial sums are left for column_sums.cu.
 //
-// Constants: the slots Grad, GradSum, X, Weight, Dx and DResidual; CENTERED, WEIGHT_SUMS and BIAS_SUMS; RESIDENT, the
-// blocks that a multiprocessor should have registers for; AHEAD, how many turns early a row is fetched; and those of
-// team.cuh.
+// Constants: the slots X, GradSum, Grad, Weight, Dx and DResidual; WEIGHT_SUMS and BIAS_SUMS; RESIDENT, the blocks that
+// a multiprocessor should have registers for; and those of norms.cuh.
 
-#include "team.cuh"
+#include "norms.cuh"
 
 struct Args {
   float* partials;  // [parts, WEIGHT_SUMS + BIAS_SUMS, width]
@@ -30,7 +29,7 @@ KERNEL(THREADS, RESIDENT) norm_backward(const __grid_constant__ Args args) {
   for (i64 top = first_row; top < tensors.rows; top += stride) {
     // Last rows first: the kernel before this one touched them last, so they are the likeliest to be in the L2.
     const i64 row = tensors.rows - 1 - (top + threadIdx.y);
-    const Place place = tensors.place(REVERSED ? row : top + threadIdx.y);
+    const Place place = tensors.place(row);
     const auto grad = tensors.row<Grad>(2, place);
     const auto grad_sum = tensors.row<GradSum>(1, place);
     const auto x = tensors.row<X>(0, place);
@@ -44,28 +43,23 @@ KERNEL(THREADS, RESIDENT) norm_backward(const __grid_constant__ Args args) {
         xs[u] = x.load(at), grads[u] = grad.load(at), weights[u] = weight.load(at), grad_sums[u] = grad_sum.load(at);
       });
     };
-    auto scaled = [&](int u, int i) { return grads[u][i] * (Weight::present ? weights[u][i] + args.weight_offset : 1.f); };
+    auto scaled = [&](int u, int i) { return grads[u][i] * factor(weights[u][i], args.weight_offset); };
+    RunOf<X> first_run = {};
+    if (row >= 0) first_run = x.load(0);
     team.begin(row >= 0 ? tensors.width : 0, load);
     // Memory would idle while the team reduces and computes. This keeps it busy, and takes no registers.
-    if (AHEAD > 0 && row >= AHEAD * stride) {
-      const Place next = tensors.place(REVERSED ? row - AHEAD * stride : top + threadIdx.y + AHEAD * stride);
-      team.each([&](int, i64 at) {
-        tensors.row<Grad>(2, next).prefetch(at);
-        tensors.row<GradSum>(1, next).prefetch(at);
-        tensors.row<X>(0, next).prefetch(at);
-      });
+    if (!STREAMED && row >= stride) {
+      const Place next = tensors.place(row - stride);
+      team.prefetch(tensors.row<X>(0, next));
+      team.prefetch(tensors.row<GradSum>(1, next));
+      team.prefetch(tensors.row<Grad>(2, next));
     }
 
-    float mean[1] = {};
-    if constexpr (CENTERED) {
-      team.pass(load, [&](int u, i64) { UNROLLED(i, N) mean[0] += xs[u][i]; });
-      team.reduce(mean);
-      mean[0] *= args.inverse_width;
-    }
-    float moments[CENTERED ? 4 : 2] = {};  // of d², g·d, d and g, where d is the deviation from the mean
+    const float mean = rough_mean(team, load, xs, first_run, args.inverse_width);
+    float moments[CENTERED ? 4 : 2] = {};  // of d², g·d, d and g, where d is the deviation from the rough mean
     team.pass(load, [&](int u, i64) {
       UNROLLED(i, N) {
-        const float deviation = xs[u][i] - mean[0];
+        const float deviation = xs[u][i] - mean;
         moments[0] = fmaf(deviation, deviation, moments[0]);
         moments[1] = fmaf(scaled(u, i), deviation, moments[1]);
         if constexpr (CENTERED) moments[2 * CENTERED] += deviation, moments[3 * CENTERED] += scaled(u, i);
@@ -74,13 +68,13 @@ KERNEL(THREADS, RESIDENT) norm_backward(const __grid_constant__ Args args) {
     team.reduce(moments);
     for (float& moment : moments) moment *= args.inverse_width;
     const float slip = CENTERED ? moments[2 * CENTERED] : 0.f, g_mean = CENTERED ? moments[3 * CENTERED] : 0.f;
-    const float scale = rsqrtf(fabsf(fmaf(-slip, slip, moments[0])) + args.eps);
-    const float projection = fmaf(-slip, g_mean, moments[1]) * scale;
+    const Normalizer normalize(moments[0], slip, args.eps);
+    const float scale = normalize.scale, projection = fmaf(-slip, g_mean, moments[1]) * scale;
 
     team.pass(load, [&](int u, i64 at) {
       float results[N];
       UNROLLED(i, N) {
-        const float normed = (xs[u][i] - mean[0] - slip) * scale;
+        const float normed = normalize(xs[u][i] - mean);
         results[i] = fmaf(fmaf(-normed, projection, scaled(u, i) - g_mean), scale, grad_sums[u][i]);
         if constexpr (STREAMED) {  // too many sums for registers: they live in the block's own row of partials
           const bool fresh = top == first_row;

@@ -1,9 +1,10 @@
 // RMS norm and layer norm, perhaps of x + residual.
 //
-// Constants: the slots X, Residual, Weight, Bias, Y and Total; CENTERED, for layer norm; RESIDENT, the blocks
-// that a multiprocessor should have registers for; and those of team.cuh.
+// Constants: the slots X, Residual, Weight, Bias, Y and Total; EARLY, to fetch the weight and bias beside the row,
+// which costs registers and saves a lone row a second wait for memory; RESIDENT, the blocks that a multiprocessor
+// should have registers for; and those of norms.cuh.
 
-#include "team.cuh"
+#include "norms.cuh"
 
 struct Args {
   Tensors<6> tensors;
@@ -38,45 +39,39 @@ KERNEL(THREADS, RESIDENT) norm_forward(const __grid_constant__ Args args) {
     team.each([&](int u, i64 at) { xs[u] = x.load(at), residuals[u] = residual.load(at); });
     team.each([&](int u, i64) { values[u] = add(xs[u], residuals[u]); });
   };
-  // With few runs there are registers to fetch these beside the row, and a lone row waits for memory only once.
-  constexpr bool EARLY = !STREAMED && RUNS <= 2;
   RunOf<Weight> weights[RUNS];
   RunOf<Bias> biases[RUNS];
   auto load_parameters = [&](int u, i64 at) { weights[u] = weight.load(at), biases[u] = bias.load(at); };
 
   await_inputs();
-  team.begin(row < tensors.rows ? tensors.width : 0, [&] {
+  const bool live = row < tensors.rows;
+  RunOf<X> first_x = {};
+  RunOf<Residual> first_residual = {};
+  if (live) first_x = x.load(0), first_residual = residual.load(0);
+  team.begin(live ? tensors.width : 0, [&] {
     if constexpr (EARLY) team.each(load_parameters);
     load();
   });
 
-  float mean[1] = {};
-  if constexpr (CENTERED) {
-    team.pass(load, [&](int u, i64) { UNROLLED(i, N) mean[0] += values[u][i]; });
-    team.reduce(mean);
-    mean[0] *= args.inverse_width;
-  }
-  // The deviations' own mean is what rounding took from the mean. It matters where the spread is small beside it.
-  float moments[1 + CENTERED] = {};
+  const float mean = rough_mean(team, load, values, add(first_x, first_residual), args.inverse_width);
+  float moments[1 + CENTERED] = {};  // of d² and d, where d is the deviation from the rough mean
   team.pass(load, [&](int u, i64) {
     UNROLLED(i, N) {
-      const float deviation = values[u][i] - mean[0];
+      const float deviation = values[u][i] - mean;
       moments[0] = fmaf(deviation, deviation, moments[0]);
       if constexpr (CENTERED) moments[CENTERED] += deviation;
     }
   });
   team.reduce(moments);
-  const float slip = CENTERED ? moments[CENTERED] * args.inverse_width : 0.f;
-  const float scale = rsqrtf(fabsf(fmaf(-slip, slip, moments[0] * args.inverse_width)) + args.eps);
+  const Normalizer normed(moments[0] * args.inverse_width, CENTERED ? moments[CENTERED] * args.inverse_width : 0.f, args.eps);
 
   // Nothing is written before this pass, so x and the residual may be overwritten even if they are streamed.
-  team.pass(load, [&](int u, i64 at) {
+  auto load_late = [&](int u, i64 at) {
     if constexpr (!EARLY) load_parameters(u, at);
+  };
+  team.pass(load, load_late, [&](int u, i64 at) {
     float results[N];
-    UNROLLED(i, N) {
-      const float normed = (values[u][i] - mean[0] - slip) * scale;
-      results[i] = fmaf(normed, Weight::present ? weights[u][i] + args.weight_offset : 1.f, biases[u][i]);
-    }
+    UNROLLED(i, N) results[i] = fmaf(normed(values[u][i] - mean), factor(weights[u][i], args.weight_offset), biases[u][i]);
     y.store(at, results);
     total.store(at, values[u]);
   });

@@ -3,7 +3,7 @@
 // A thread owns RUNS runs of N columns. Without sums it has one row, so the grid is flat and the hardware balances it.
 // With sums it walks down several rows, and its block leaves one row of partial sums for column_sums.cu.
 //
-// Constants: Formula, Activation, T; the slots In0 .. In4, Out0 and Out1; RANK, N, RUNS, THREADS; and SUMS, the
+// Constants: Formula, Activation, T; the slots In0 .. In4, Out0 and Out1; RANK, N, RUNS, LANES, THREADS; and SUMS, the
 // number of results that are also summed over rows.
 
 #include "activations.cuh"
@@ -58,14 +58,15 @@ struct Args {
 KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
   const auto& tensors = args.tensors;
   i64 part = blockIdx.x;
-  const int span = blockDim.x * N;
-  const i64 start = args.chunks.peel(part) * RUNS * span, first = start + threadIdx.x * N;
-  const int room = min(tensors.width - first, i64(RUNS * span));
+  constexpr int SPAN = LANES * N;
+  const i64 start = args.chunks.peel(part) * RUNS * SPAN, first = start + threadIdx.x * N;
+  const int room = min(tensors.width - first, i64(RUNS * SPAN));
+  if (SUMS == 0 && room <= 0) return;
   float sums[2][RUNS][N] = {};
 
   for (i64 row = part * blockDim.y + threadIdx.y; row < tensors.rows; row += args.parts * blockDim.y) {
     const Place place = tensors.place(row);
-    struct { RunOf<In0> a; RunOf<In1> b; RunOf<In2> c; RunOf<In3> d; RunOf<In4> e; } in[RUNS];
+    struct { RunOf<In0> a; RunOf<In1> b; RunOf<In2> c; RunOf<In3> d; RunOf<In4> e; } in[RUNS] = {};
     const auto a = tensors.row<In0>(0, place);
     const auto b = tensors.row<In1>(1, place);
     const auto c = tensors.row<In2>(2, place);
@@ -74,18 +75,17 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     const auto out0 = tensors.row<Out0>(5, place);
     const auto out1 = tensors.row<Out1>(6, place);
     await_inputs();
-    UNROLLED(u, RUNS) if (u * span < room) {
-      const i64 at = first + u * span;
+    UNROLLED(u, RUNS) if (u * SPAN < room) {
+      const i64 at = first + u * SPAN;
       in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};
     }
-    UNROLLED(u, RUNS) if (u * span < room) {
+    UNROLLED(u, RUNS) {
       float results[2][N];
       UNROLLED(i, N) {
         const Results result = Formula::apply(in[u].a[i], in[u].b[i], in[u].c[i], in[u].d[i], in[u].e[i], args.scale);
         UNROLLED(k, 2) results[k][i] = result.at[k], sums[k][u][i] += result.at[k];
       }
-      out0.store(first + u * span, results[0]);
-      out1.store(first + u * span, results[1]);
+      if (u * SPAN < room) out0.store(first + u * SPAN, results[0]), out1.store(first + u * SPAN, results[1]);
     }
     if constexpr (SUMS == 0) return;
   }
@@ -94,7 +94,7 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     await_inputs();  // a thread may have had no row
     UNROLLED(k, SUMS) UNROLLED(u, RUNS) {
       sum_down_block<THREADS>(sums[k][u], [&](int offset, float sum) {
-        const i64 column = start + u * span + offset;
+        const i64 column = start + u * SPAN + offset;
         if (column < tensors.width) args.partials[(part * SUMS + k) * tensors.width + column] = sum;
       });
     }

@@ -4,7 +4,7 @@
 // N elements. So a row is read once. If it is wider than that it is STREAMED: each pass reads it again, tile by tile,
 // mostly from the L2. Which thread holds which column depends on the width alone, and so does the order of every sum.
 //
-// A block has ROWS teams. All its threads must reach every reduction, so a team without a row has width 0.
+// A block has ROWS teams, or one in a cluster. All its threads must reach every reduction, so a team without a row has width 0.
 #pragma once
 #include "tensors.cuh"
 
@@ -16,14 +16,18 @@ struct Sum {
 };
 
 class Team {
+ public:
   static constexpr int SPAN = CLUSTER * TEAM * N;  // columns from one of a thread's runs to its next
+
+ private:
   static constexpr int MOST_VALUES = 4;
   // Reductions alternate between two of these, so that one barrier each is enough.
   using Exchange = float[2][ROWS][MOST_VALUES][CLUSTER * WARPS];
 
   const int rank = CLUSTER > 1 ? cluster_rank() : 0;
   i64 width = 0, first = 0;
-  int room = 0, turn = 0;
+  int room = 0;
+  u32 turn = 0;
 
   void move_to(i64 tile) {
     first = tile + (rank * TEAM + threadIdx.x) * N;
@@ -39,15 +43,18 @@ class Team {
 
  public:
   Team() {
-    if constexpr (CLUSTER > 1) cluster_sync();  // a block's shared memory exists only once it runs
+    if constexpr (CLUSTER > 1) {
+      if (threadIdx.x < 2) shared<Mailbox[2]>()[threadIdx.x].open();
+      cluster_sync();
+    }
   }
 
   // The block's place among those that hold different rows.
   static i64 part() { return blockIdx.x / CLUSTER; }
 
   // Calls `body(u, column)` for each run u that this thread has in the current tile.
-  template <class Body> void each(Body body) const {
-    UNROLLED(u, RUNS) if (u * SPAN < room) body(u, first + u * SPAN);
+  template <class Body> void each(Body body, int from = 0, int to = RUNS) const {
+    UNROLLED(u, RUNS) if (from <= u && u < to && u * SPAN < room) body(u, first + u * SPAN);
   }
 
   // Takes up a row. `load` fills the thread's registers for the current tile, by way of `each`.
@@ -57,12 +64,13 @@ class Team {
     if constexpr (!STREAMED) load();
   }
 
-  // One pass over the whole row.
-  template <class Load, class Body> void pass(Load load, Body body) {
-    if constexpr (STREAMED) {
-      for (i64 tile = 0; tile < width; tile += RUNS * SPAN) move_to(tile), load(), each(body);
-    } else {
-      each(body);
+  // One pass over the whole row. The `steps` take turns, on 16 elements at a time. No load can overtake a store that
+  // stands before it, so a pass that does both should load in one step and store in the next.
+  template <class Load, class... Steps> void pass(Load load, Steps... steps) {
+    constexpr int GROUP = 16 / N;
+    for (i64 tile = 0; tile < (STREAMED ? width : 1); tile += RUNS * SPAN) {
+      if constexpr (STREAMED) move_to(tile), load();
+      UNROLLED(g, (RUNS + GROUP - 1) / GROUP) (each(steps, g * GROUP, (g + 1) * GROUP), ...);
     }
   }
 
@@ -72,15 +80,18 @@ class Team {
     across_lanes<(TEAM < 32 ? TEAM : 32)>(values, op);
     constexpr int PARTS = CLUSTER * WARPS;
     if constexpr (PARTS > 1) {
-      auto& parts = shared<Exchange>()[turn ^= 1][threadIdx.y];
+      auto& parts = shared<Exchange>()[turn % 2][threadIdx.y];
       const int lane = threadIdx.x % 32, mine = rank * WARPS + threadIdx.x / 32;
       if constexpr (CLUSTER > 1) {
-        if (lane < CLUSTER) UNROLLED(k, K) *in_block(&parts[k][mine], lane) = values[k];
-        cluster_sync();
+        Mailbox& mailbox = shared<Mailbox[2]>()[turn % 2];
+        if (threadIdx.x == 0) mailbox.expect(K * PARTS * sizeof(float));
+        if (lane < CLUSTER) UNROLLED(k, K) mailbox.send(lane, &parts[k][mine], values[k]);
+        mailbox.wait(turn / 2);
       } else {
         if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
         __syncthreads();
       }
+      ++turn;
       if constexpr (PARTS <= 8) {  // broadcast reads are quicker than shuffles
         UNROLLED(k, K) {
           values[k] = parts[k][0];
@@ -92,6 +103,17 @@ class Team {
           UNROLLED(p, (PARTS + 31) / 32) if (32 * p + lane < PARTS) values[k] = op(values[k], parts[k][32 * p + lane]);
         }
         across_lanes<32>(values, op);
+      }
+    }
+  }
+
+  // Asks the L2 for a whole row, a 32-byte sector for each thread at a time.
+  template <class S> void prefetch(const Row<S>& row) const {
+    if constexpr (S::present) {
+      constexpr int SECTOR = 32 / sizeof(typename S::type), STRIDE = CLUSTER * TEAM * SECTOR;
+      const int mine = (rank * TEAM + threadIdx.x) * SECTOR;
+      UNROLLED(u, (RUNS * SPAN + STRIDE - 1) / STRIDE) {
+        if (mine + u * STRIDE < int(width) && (S::packed || row.step == 1)) prefetch_to_l2(row.start + mine + u * STRIDE);
       }
     }
   }

@@ -18,9 +18,6 @@ template <class S> struct Row {
   void store(i64 at, const float (&values)[N]) const {
     if constexpr (S::present) store(at, rounded<T>(values));
   }
-  void prefetch(i64 at) const {
-    if constexpr (S::present && S::packed) prefetch_to_l2(start + at);
-  }
 };
 
 template <class S> using RunOf = Run<typename S::type, N>;
