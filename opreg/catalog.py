@@ -53,6 +53,7 @@ class Definition:
         gradient: Gradient | None,
         sharding: Callable[..., Any] | None,
         beats_inductor: Callable[["Call"], bool] | None,
+        autocast: tuple[str, ...],
         new_entry: Callable[["Definition", str | None], Any],
     ) -> None:
         self.name = name
@@ -61,6 +62,7 @@ class Definition:
         self.gradient = gradient
         self.sharding = sharding
         self.beats_inductor = beats_inductor
+        self.autocast = autocast
         self.signature = inspect.signature(function)
         self.parameters = tuple(self.signature.parameters)
         self.keywords = tuple(p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY)

@@ -87,6 +87,10 @@ class Form:
         """An argument whose values must lie between 0 and a bound, that bound, and what sets it."""
         return None
 
+    def settings(self) -> list[Callable[[], Any]]:
+        """Functions that read global settings on which the result depends. A plan holds while they stay the same."""
+        return []
+
     def may_overwrite(self) -> tuple[Tensor, ...]:
         """The arguments that `out=` may coincide with, element for element."""
         return ()
@@ -98,7 +102,8 @@ class Gradient(NamedTuple):
     The formula's parameter names say what the forward saves. Each is one of the op's arguments, or:
 
     - `grads`: the incoming gradients, a tuple with one for each result;
-    - `needs`: a tuple that says which of `of` need a gradient;
+    - `needs`: for each of `of`, None if it needs no gradient, or else a `Blank` with its shape and dtype (for a list
+      of tensors, a list of those);
     - `output`: the op's last result;
     - `on`: `on(other_op)` is that op on the backend that ran forward, or on its fallback.
 

@@ -52,6 +52,7 @@ def define(
     sharding: Callable[..., Any] | None = None,
     check: Callable[..., Form] | None = None,
     beats_inductor: Callable[[Call], bool] | None = None,
+    autocast: tuple[str, ...] = (),
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Decorate a pure function of tensors, to make it a new op's signature and torch fallback.
 
@@ -63,13 +64,14 @@ def define(
             the results are contiguous, and the op cannot have `inplace` or `out`.
         beats_inductor: whether `torch.compile` should keep a call on its kernel. Otherwise it traces the
             fallback, so that Inductor can fuse it, unless a backend was asked for by name.
+        autocast: the arguments that `torch.autocast` lowers, as it does a matmul's.
     """
     name = catalog.tidy("op", name)
     if not re.fullmatch(r"_?[a-z][a-z0-9_]*", name):
         raise ValueError(f"an op's name is made of letters, digits and underscores, but got {name!r}")
 
     def decorate(function: Callable[P, R]) -> Op[P, R]:
-        op = Definition(name, function, check, gradient, sharding, beats_inductor, _new_entry)
+        op = Definition(name, function, check, gradient, sharding, beats_inductor, autocast, _new_entry)
         _check_definition(op)
         library.define(op)
         OPS[name] = op

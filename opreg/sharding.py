@@ -1,8 +1,8 @@
 """Running ops on the local shards of DTensors.
 
-An op's `sharding` takes its arguments by position and returns a `Split`. That labels each dimension of each
-tensor, as einsum does, with a dimension of the first tensor that the op is independent along. Wherever the first
-tensor is sharded along a labelled dimension, each rank computes its part alone. Everything else is gathered.
+An op's `sharding` takes its arguments by position and returns a `Split`. That labels the dimensions that the op can
+be divided along, as einsum does. Along each dimension of the mesh, the first input that is sharded on a labelled
+dimension decides, and each rank computes its part alone. Everything else is gathered.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from opreg.dispatch.call import Call, as_result, as_tuple, find_tensors, replace
 
-# For each dimension of a tensor, the dimension of the first tensor that it runs along. None means that every
-# rank needs all of it.
+# A label for each dimension of a tensor: by convention, the dimension of the first tensor that it runs along. None
+# means that every rank needs all of it. A result that lacks a label of the inputs is a sum over it.
 Labels = tuple[int | None, ...]
 
 
@@ -74,7 +74,11 @@ def run(call: Call, enter: Callable[[str, tuple[Any, ...]], Any]) -> Any:
     tensors: list[Any] = [t if is_dtensor(t) else DTensor.from_local(t, mesh, whole) for t in call.tensors]
     lead = tensors[0]
     # For each dimension of the mesh, the label that it divides, or None.
-    divides = [split.inputs[0][p.dim] if type(p) is Shard else None for p in lead.placements]
+    divides: list[int | None] = [None] * mesh.ndim
+    for tensor, labels in zip(tensors, split.inputs):
+        for i, placement in enumerate(tensor.placements):
+            if divides[i] is None and type(placement) is Shard:
+                divides[i] = labels[placement.dim]
 
     def placements(labels: Labels, elsewhere: Any) -> list[Any]:
         return [Replicate() if d is None else Shard(labels.index(d)) if d in labels else elsewhere for d in divides]

@@ -101,7 +101,7 @@ class Job:
                 failures[name] = f"{type(error).__name__}: {error}"
 
         if graphed:
-            times = {name: _timed_alone(calls) for name, calls in works.items()}
+            times = {name: device_time(calls) for name, calls in works.items()}
         else:
             times = wall_times(works, make.device, catalog.forget_plans if self.measure == "unseen" else None)
         baseline = min(times.pop(name) for name in baselines)
@@ -117,13 +117,6 @@ class Job:
         # Laid out like the results, as a model's gradients would be.
         incoming = [torch.empty_like(t).copy_(make.normal(*t.shape)) for t in results if measure.backward]
         return _Inputs(with_tensors(arguments, chosen, leaves), leaves, incoming)
-
-
-def _timed_alone(calls: Any) -> float:
-    microseconds = device_time(calls)
-    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 2:
-        torch.cuda.empty_cache()  # each graph has its own pool
-    return microseconds
 
 
 def _with_backward(forward: Work, leaves: list[Tensor], incoming: list[Tensor]) -> tuple[Tensor, ...]:

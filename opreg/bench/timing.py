@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -49,24 +50,41 @@ def wall_times(
     return {name: 1e6 * median(seconds) for name, seconds in rounds.items()}
 
 
-def device_time(calls: Sequence[Work]) -> float:
-    """The median replay of one CUDA graph of all `calls`. Each has its own inputs and outputs, to defeat the L2."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        calls[0]()
+class _Recorder:
+    """One stream and one memory pool for all graphs. Freeing a pool would disturb the timing that follows it."""
+
+    def __init__(self) -> None:
+        self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+
+    def capture(self, calls: Sequence[Work]) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than the timing.
-        graph.capture_begin()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self.pool)
         try:
-            kept = [call() for call in calls]
+            outputs = [call() for call in calls]  # all alive at once, so that each has memory of its own
         finally:
             graph.capture_end()
+        del outputs
+        self._latest = graph
+        return graph
+
+
+_recorder = cache(_Recorder)
+
+
+def device_time(calls: Sequence[Work]) -> float:
+    """The median replay of one CUDA graph of all `calls`. Each has its own inputs and outputs, to defeat the L2."""
+    recorder = _recorder()
+    recorder.stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(recorder.stream):
+        calls[0]()
+        graph = recorder.capture(calls)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(GRAPH_REPLAYS + 1)]
         graph.replay()
         graph.replay()
         for event in events:
             event.record()
             graph.replay()
-    stream.synchronize()
-    del kept
+    recorder.stream.synchronize()
     return 1e3 * median(start.elapsed_time(end) for start, end in pairwise(events)) / len(calls)

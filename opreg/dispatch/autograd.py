@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opreg import torch_private
 from opreg.catalog import OPS, Definition, Run
+from opreg.contract import Blank
 from opreg.dispatch.call import Call, Path, as_tuple, picker, replace
 from opreg.dispatch.code import built
 from opreg.preference import Request
@@ -56,7 +57,7 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     holders = {path[0] for path in call.paths}
     kept = [(i,) for i in range(len(call.args)) if i not in holders]
     skeleton = replace(call.args, call.paths, [None] * len(call.paths))
-    gradients = _declared(op, inputs, backends) if declared else _derived(op, inputs, call.device.type)
+    gradients = _declared(call, inputs, backends) if declared else _derived(op, inputs, call.device.type)
 
     def backward(values: Sequence[Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
         return gradients(replace(skeleton, kept + saved, (*values, *tensors)), tensors, grads)
@@ -79,12 +80,13 @@ def _parameters(formula: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(formula).parameters)
 
 
-def _declared(op: Definition, inputs: list[Path], backends: tuple[str, ...]) -> Callable[..., Any]:
+def _declared(call: Call, inputs: list[Path], backends: tuple[str, ...]) -> Callable[..., Any]:
     """Gradients from the op's own formula."""
+    op = call.op
     assert op.gradient
     of, formula, _ = op.gradient
     wanted = [(of.index(op.parameters[path[0]]), *path[1:]) for path in inputs]
-    needs = tuple(any(path[0] == i for path in wanted) for i in range(len(of)))
+    needs = [_need(call.argument(name)) for name in of]
     names = (*op.parameters, "grads", "needs", "output", "on")
     pick_arguments = picker([(names.index(name),) for name in _parameters(formula)])
     pick_gradients = picker(wanted)
@@ -97,6 +99,12 @@ def _declared(op: Definition, inputs: list[Path], backends: tuple[str, ...]) -> 
         return pick_gradients(formula(*pick_arguments((*args, grads, needs, saved[-1] if saved else None, on))))
 
     return gradients
+
+
+def _need(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_need(item) for item in value]
+    return Blank(tuple(value.shape), value.dtype) if value is not None and value.requires_grad else None
 
 
 def _derived(op: Definition, inputs: list[Path], device_type: str) -> Callable[..., Any]:

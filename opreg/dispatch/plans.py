@@ -5,6 +5,7 @@ for, and otherwise does the work. So a repeated call checks nothing else and cho
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -89,6 +90,11 @@ def store(call: Call, request: str | None, preference: str, run: Run, verdicts: 
     code.add(f"if not ({' and '.join(guard.tests)}): return None", **guard.values)
     for supports, verdict in verdicts:  # it may look at pointers or at anything else
         code.add("if $supports($args) != $verdict: return None", supports=supports, verdict=verdict)
+    settings = call.form.settings()
+    if call.op.autocast and torch.is_autocast_enabled(call.device.type):
+        settings.append(partial(torch.get_autocast_dtype, call.device.type))
+    for read in settings:
+        code.add("if $read() != $value: return None", read=read, value=read())
     code.finish_with(run)
 
     plans, key = call.op.entries[request].plans, call.args[0].numel()

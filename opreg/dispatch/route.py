@@ -31,6 +31,8 @@ _watchers: list[list[tuple[str, str]]] = []
 
 def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
     """Check the call and run it. `request` is None unless the op was pinned to a backend."""
+    if op.autocast and (lowered := _lowered(op, args)) is not args:
+        return _enter(request, op.name, lowered)
     call = Call(op, args)
     detour = _detour(call)
     if call.written:
@@ -48,13 +50,26 @@ def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
     return _arranged(op.name, op.fallback, _blanks(call))(*args)
 
 
+def _lowered(op: Definition, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments as autocast would pass them: `args` itself if it changes none. Like torch's, `out=` is exempt."""
+    if "out" in op.parameters and args[op.parameters.index("out")] is not None:
+        return args
+    for name in op.autocast:
+        i = op.parameters.index(name)
+        x = args[i]
+        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 and not x.is_meta
+        if eligible and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.get_autocast_dtype(x.device.type):
+            args = (*args[:i], x.to(torch.get_autocast_dtype(x.device.type)), *args[i + 1 :])
+    return args
+
+
 def _enter(request: str | None, name: str, args: tuple[Any, ...]) -> Any:
     op = catalog.OPS[name]
     return dispatch(op, request, args) if torch.compiler.is_dynamo_compiling() else op.run(request, args)
 
 
 def explain(op: Definition, request: str | None, /, *args: Any, **kwargs: Any) -> Explanation:
-    call = Call(op, op.positional(*args, **kwargs))
+    call = Call(op, _lowered(op, op.positional(*args, **kwargs)))
     detour, asked = _detour(call), _resolve(op, request)
     if detour in (TRANSFORMED, UNUSUAL, META):
         return Explanation(op.name, "torch", {}, detour)

@@ -10,6 +10,16 @@ from torch import Tensor
 from opreg.contract import Blank
 
 
+class Outline(NamedTuple):
+    """Stands in for an operand of which only the walk is wanted."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+
 class Rows(NamedTuple):
     """Operands that share a shape of `count` rows of `width` elements."""
 
@@ -27,7 +37,7 @@ class Rows(NamedTuple):
 def fold(
     shape: Sequence[int],
     order: Sequence[int] | None,
-    operands: Sequence[tuple[Tensor | Blank | None, int]],
+    operands: Sequence[tuple[Tensor | Blank | Outline | None, int]],
     whole_rows: bool = True,
 ) -> Rows:
     """Merge neighbouring dimensions wherever every operand allows, so that a kernel has few indices to work out.
@@ -64,10 +74,16 @@ def fold(
         absent if tensor is None else (column and column * tensor.stride()[-1], *next(present))
         for tensor, column in operands
     ]
-    return Rows(prod(sizes[:-1]), sizes[-1], tuple(sizes[:-1]), tuple(tensors), tuple(walks))
+    return Rows(
+        prod(sizes[:-1]),
+        sizes[-1],
+        tuple(sizes[:-1]),
+        tuple([None if type(t) is Outline else t for t in tensors]),
+        tuple(walks),
+    )
 
 
-def _broadcast(tensor: Tensor | Blank, rank: int) -> tuple[int, ...]:
+def _broadcast(tensor: Tensor | Blank | Outline, rank: int) -> tuple[int, ...]:
     shape, strides = tensor.shape, tensor.stride()
     if 1 in shape:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])

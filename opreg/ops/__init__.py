@@ -9,8 +9,10 @@ from opreg.ops.activation import (
     sigmoid_and_mul,
     silu_and_mul,
 )
+from opreg.ops.matmul import matmul
 from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
+from opreg.ops.softmax import softmax
 
 __all__ = [
     "add_layer_norm",
@@ -21,9 +23,11 @@ __all__ = [
     "gelu_fast",
     "gelu_new",
     "layer_norm",
+    "matmul",
     "rms_norm",
     "rotary_emb",
     "rotary_emb_qk",
     "sigmoid_and_mul",
     "silu_and_mul",
+    "softmax",
 ]

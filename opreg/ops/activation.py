@@ -43,7 +43,7 @@ def _gated_sharding(x: Tensor, up: Tensor | None, *rest: Any) -> sharding.Split:
 
 def _gated_parts(name: str, activation: str) -> Any:
     def gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bias: Any) -> Any:
-        return on(gated_backward)(grads[0], x, up, bias, activation, needs[2])
+        return on(gated_backward)(grads[0], x, up, bias, activation, bool(needs[2]))
 
     check = partial(forms.gated, name, activation)
     return {"check": check, "gradient": Gradient(("x", "up", "bias"), gradient), "sharding": _gated_sharding}
@@ -89,7 +89,7 @@ def _check_gelu_and_mul(x: Any, up: Any, bias: Any, approximate: Any, out: Any) 
 
 
 def _gelu_and_mul_gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bias: Any, approximate: str) -> Any:
-    return on(gated_backward)(grads[0], x, up, bias, _GELUS[approximate], needs[2])
+    return on(gated_backward)(grads[0], x, up, bias, _GELUS[approximate], bool(needs[2]))
 
 
 @define(
@@ -158,7 +158,7 @@ def _check_bias_act(x: Any, bias: Any, act: Any, out: Any) -> forms.Pointwise:
 def _bias_act_gradient(on: Any, grads: Any, needs: Any, x: Any, bias: Any, act: str) -> Any:
     if act == "identity" and not needs[1]:
         return grads[0], None
-    dx, d_bias = on(activated_backward)(grads[0], x, bias, act, needs[1])
+    dx, d_bias = on(activated_backward)(grads[0], x, bias, act, bool(needs[1]))
     return grads[0] if dx is None else dx, d_bias
 
 
@@ -179,8 +179,10 @@ def bias_act(x: Tensor, bias: Tensor | None = None, act: str = "identity", *, ou
 
 
 def _dropout_add_gradient(on: Any, grads: Any, needs: Any, x: Any, bias: Any, keep: Any, p: float, gate: Any) -> Any:
-    dx, d_gate, d_bias = on(dropout_add_backward)(grads[0], x if needs[3] else None, bias, keep, p, gate, needs[1])
-    return dx, d_bias, grads[0], d_gate.sum_to_size(gate.shape) if needs[3] else None
+    dx, d_gate, d_bias = on(dropout_add_backward)(
+        grads[0], x if needs[3] else None, bias, keep, p, gate, bool(needs[1])
+    )
+    return dx, d_bias, grads[0], needs[3] and d_gate.sum_to_size(gate.shape)
 
 
 def _dropout_add_unused(x: Any, bias: Any, residual: Any, keep: Any, p: float, gate: Any) -> tuple[str, ...]:

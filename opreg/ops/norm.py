@@ -43,14 +43,12 @@ def _beats_inductor(call: Call) -> bool:
     return call.recording and bool(call.args[0].numel() >= KEEP_WHEN_COMPILED)
 
 
-def _gradients(
-    on: Any, grads: Any, needs: Any, x: Any, weight: Any, bias: Any, eps: float, offset: float, centered: bool
-) -> Any:
+def _gradients(on: Any, grads: Any, needs: Any, x: Any, weight: Any, eps: float, offset: float, centered: bool) -> Any:
     """For x, then the residual if there are two results, then the weight and the bias."""
     adds = len(grads) == 2
-    bias_dtype = bias.dtype if centered and needs[-1] else None
+    bias_dtype = needs[-1].dtype if centered and needs[-1] else None
     dx, d_residual, *parameters = on(norm_backward)(
-        grads[0], grads[1] if adds else None, x, weight, eps, offset, centered, needs[len(grads)], bias_dtype
+        grads[0], grads[1] if adds else None, x, weight, eps, offset, centered, bool(needs[len(grads)]), bias_dtype
     )
     return (dx, dx if d_residual is None else d_residual, *parameters) if adds else (dx, *parameters)
 
@@ -70,7 +68,7 @@ def _parts(check: Any, of: tuple[str, ...], formula: Any) -> Any:
         lambda x, weight, eps, offset: forms.norm("rms_norm", x, None, weight, None, eps, offset, False),
         ("x", "weight"),
         lambda on, grads, needs, x, weight, eps, weight_offset: _gradients(
-            on, grads, needs, x, weight, None, eps, weight_offset, False
+            on, grads, needs, x, weight, eps, weight_offset, False
         ),
     ),
 )
@@ -91,7 +89,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weig
     **_parts(
         lambda x, weight, bias, eps: forms.norm("layer_norm", x, None, weight, bias, eps, 0.0, False),
         ("x", "weight", "bias"),
-        lambda on, grads, needs, x, weight, bias, eps: _gradients(on, grads, needs, x, weight, bias, eps, 0.0, True),
+        lambda on, grads, needs, x, weight, eps: _gradients(on, grads, needs, x, weight, eps, 0.0, True),
     ),
 )
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -110,7 +108,7 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
         lambda x, residual, weight, *options: forms.norm("add_rms_norm", x, residual, weight, None, *options),
         ("x", "residual", "weight"),
         lambda on, grads, needs, output, weight, eps, weight_offset: _gradients(
-            on, grads, needs, output, weight, None, eps, weight_offset, False
+            on, grads, needs, output, weight, eps, weight_offset, False
         ),
     ),
 )
@@ -144,9 +142,7 @@ def add_rms_norm(
             "add_layer_norm", x, residual, weight, bias, eps, 0.0, inplace
         ),
         ("x", "residual", "weight", "bias"),
-        lambda on, grads, needs, output, weight, bias, eps: _gradients(
-            on, grads, needs, output, weight, bias, eps, 0.0, True
-        ),
+        lambda on, grads, needs, output, weight, eps: _gradients(on, grads, needs, output, weight, eps, 0.0, True),
     ),
 )
 def add_layer_norm(

@@ -1,6 +1,7 @@
 """Columns about autograd and the transforms built on it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -133,8 +134,10 @@ def autocast(cell: Cell) -> None:
     other = torch.float16 if cell.dtype == torch.bfloat16 else torch.bfloat16
     under_autocast = torch.autocast(cell.device.type, other)
     arguments = cell.arguments()
-    # A built-in op states its result's dtype. An outside one does what its fallback does.
-    expected = cell.outcome(cell.fallback if cell.definition.check else under_autocast(cell.fallback), arguments)
+    # A built-in op keeps its dtypes unless it says otherwise. An outside one does what its fallback does.
+    follows = cell.definition.autocast or not cell.definition.check
+    expected = cell.outcome(under_autocast(cell.fallback) if follows else cell.fallback, arguments)
+    cell.op(**arguments)
     with cell.served():
         actual = cell.outcome(under_autocast(cell.op), arguments)
-    cell.assert_agree(actual, expected)
+    replace(cell, dtype=torch.bfloat16 if follows else cell.dtype).assert_agree(actual, expected)

@@ -62,7 +62,14 @@ def strided_gradients(cell: Cell) -> None:
         shifted,
     )
     for form in forms:
-        cell.assert_like_fallback(cell.op, arguments, incoming=[form(grad) for grad in dense])
+        # Against the backend itself: of a constant gradient, a softmax leaves nothing but its own rounding.
+        strided = [form(grad) for grad in dense]
+        with cell.served():
+            actual, expected = (
+                cell.outcome(cell.op, arguments, incoming=grads)
+                for grads in (strided, [g.contiguous().clone() for g in strided])
+            )
+        cell.assert_agree(actual, expected)
 
 
 def empty(cell: Cell) -> None:

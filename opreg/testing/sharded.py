@@ -73,10 +73,11 @@ def _check_sample(cell: Cell) -> None:
         labels = {id(tensor): own for tensor, own in zip(tensors, split.inputs)}
 
         def following(tensor: Tensor) -> list[Any]:
-            own = labels[id(tensor)]
-            if tensor is tensors[0] or (own == split.inputs[0] and tensor.shape[-1:] == tensors[0].shape[-1:]):
+            own, lead = labels[id(tensor)], split.inputs[0]
+            if tensor is tensors[0] or (own == lead and tensor.shape[-1:] == tensors[0].shape[-1:]):
                 return placements
-            return [Shard(own.index(p.dim)) if p.is_shard() and p.dim in own else Replicate() for p in placements]
+            divided = [lead[p.dim] if p.is_shard() else None for p in placements]
+            return [Shard(own.index(label)) if label is not None and label in own else Replicate() for label in divided]
 
         leaves = [spread(tensor, mesh, following(tensor)).requires_grad_() for tensor in trained]
         with counter or nullcontext(), cell.served():
@@ -105,7 +106,9 @@ def spread(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
     from torch.distributed.tensor import DTensor, Replicate
 
     if any(placement.is_partial() for placement in placements):
-        return DTensor.from_local(tensor * (dist.get_rank() == 1), mesh, placements).detach()
+        return DTensor.from_local(
+            tensor if dist.get_rank() == 1 else torch.zeros_like(tensor), mesh, placements
+        ).detach()
     whole = DTensor.from_local(tensor.contiguous(), mesh, [Replicate()] * mesh.ndim)
     return whole.redistribute(mesh, placements).detach()
 

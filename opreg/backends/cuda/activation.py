@@ -15,13 +15,13 @@ from opreg.ops.activation import OPS
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # for each thread of a large launch. A small one spreads as thin as it can
-TINY_LAUNCH = 1 << 15
-TINY_RUN = 8
+TINY_LAUNCH = 1 << 15  # elements. Here latency is all, and shorter runs finish sooner
 LARGE_LAUNCH = 1 << 17  # runs
 # With sums, a block is a warp wide and many rows deep, and the grid covers the GPU a few times over.
 SUM_THREADS = 256
 SUM_BLOCKS_PER_MULTIPROCESSOR = 16
-FEWEST_SUM_TURNS = 4
+FEWEST_SUM_TURNS = 8
+MOST_SUM_RUNS = 4
 
 SLOTS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1")
 
@@ -37,10 +37,11 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
     stored = [access_width((rows.tensors[i], rows.strides[i])) or 1 for i in (5, 6) if rows.tensors[i] is not None]
     run = gcd(rows.run(x.dtype), *stored)
     if rows.count * rows.width < TINY_LAUNCH:
-        run = min(run, TINY_RUN)
+        run = min(run, 4)
     streams = sum(tensor is not None and len(tensor.shape) == len(form.shape) for tensor, _ in form.inputs)
     large = rows.count * rows.width >= LARGE_LAUNCH * run
     runs = ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * min(streams, 2)) if large else 1
+    runs = min(runs, MOST_SUM_RUNS) if form.sums else runs
 
     threads = SUM_THREADS if form.sums else THREADS
     lanes = max(4, min(ceil_pow2(ceil_div(rows.width, run * runs)), 32 if form.sums else threads))

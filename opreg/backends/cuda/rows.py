@@ -1,6 +1,7 @@
 """The host's side of kernels/tensors.cuh, team.cuh and column_sums.cu."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from opreg.forms.rows import Rows
 MOST_IN_CLUSTER = 8  # blocks; more are not portable
 SMALLEST_TEAM = 4
 NARROW = 512  # below this width, runs are 16 bytes or one element, so that a growing row needs few variants
-TERMS_IN_FLIGHT = 16
+NARROW_RUNS = 8
+TERMS_IN_FLIGHT = 8
+USUAL_TEAM = 256  # past this, threads take more elements before there are more threads
 _NO_OPERAND = Slot(None)
 
 
@@ -58,11 +61,13 @@ class Team(NamedTuple):
         if rows.width < NARROW and run * dtype.itemsize < 16:
             run = 1
         total, usual, most = rows.width // run, max(1, limits.elements // run), limits.most_elements // run
+        if total <= 32 * NARROW_RUNS:  # single elements fill their sectors only when many lanes lie side by side
+            usual = min(usual, NARROW_RUNS)
         cluster = ceil_div(total, limits.team * most)
         if cluster > (MOST_IN_CLUSTER if gpu.arch >= 90 else 1):
             return Team(run, usual, limits.team, 1, 1, streamed=True)
         cluster = ceil_pow2(cluster)
-        runs = max(usual, ceil_div(total, limits.team * cluster))
+        runs = min(max(usual, ceil_div(total, USUAL_TEAM * cluster)), most)
         runs = runs if runs <= 8 else ceil_div(runs, 4) * 4
         needed = max(ceil_div(total, runs * cluster), SMALLEST_TEAM)
         step = max(ceil_pow2(needed) // (2 * limits.sizes), min(ceil_pow2(needed), 32))
@@ -89,7 +94,7 @@ def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> L
         "Second": Slot(second and second.dtype),
         "IN_FLIGHT": TERMS_IN_FLIGHT,
     }
-    integers = parts, first.shape[0] if first else 0, columns
+    integers = parts, prod(first.shape) if first else 0, columns
     return Launch(
         "column_sums", constants, ceil_div(columns, across), (across, down), (partials, first, second), integers
     )

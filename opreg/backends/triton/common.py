@@ -59,3 +59,10 @@ def multiple(value: tensor, FACTOR: constexpr) -> tensor:
 def locate(base: tensor, row: tensor, column: tensor, step: tensor, RUN: constexpr) -> tensor:
     """Pointers to elements of rows. A RUN above 0 says that the step is 1 and rows start at multiples of it."""
     return base + multiple(row, RUN) + column if RUN > 0 else base + row + column * step
+
+
+@triton.jit
+def dot(a: tensor, b: tensor, sums: tensor, TF32: constexpr) -> tensor:
+    if INTERPRETED:  # it would multiply the bits of bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision="tf32" if TF32 else "ieee")

@@ -10,17 +10,15 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
-from opreg.backends.schedule import ceil_div, ceil_pow2
+from opreg.backends.schedule import ceil_div
 from opreg.backends.triton.common import narrow
 from opreg.backends.triton.launcher import Launch, register
-from opreg.backends.triton.rows import column_sums, layout, read, tile_at, write
+from opreg.backends.triton.rows import add_to, column_sums, layout, read, tile_at, whole_rows, write
 from opreg.forms.norm import Norm, NormBackward
 from opreg.ops.norm import FORWARD_OPS, norm_backward
 
-SMALLEST_TILE = 2048
 WIDEST_FORWARD = 32768
 WIDEST_BACKWARD = 8192
-ELEMENTS_PER_WARP = 512
 BACKWARD_WARPS_PER_MULTIPROCESSOR = 16
 
 
@@ -106,12 +104,6 @@ def norm(
 
 
 @triton.jit
-def _add_to(sums: tensor, terms: tensor, tile: tl.tuple, fresh: tensor) -> None:
-    """Add one row's terms to the program's own row of partial sums."""
-    tl.store(sums + tile[1], tl.load(sums + tile[1], tile[2] & ~fresh, 0.0) + terms, tile[2])
-
-
-@triton.jit
 def norm_gradients(
     partials: tensor, x: tensor, grad_sum: tensor, grad: tensor, weight: tensor, dx: tensor, d_residual: tensor,
     shape: tl.tuple, from_x: tl.tuple, from_grad_sum: tl.tuple, from_grad: tl.tuple, from_weight: tl.tuple,
@@ -151,9 +143,9 @@ def norm_gradients(
                     if not STREAMED:
                         weight_sums, bias_sums = weight_sums + grads * normed, bias_sums + grads
                     if STREAMED and WEIGHT_SUMS:
-                        _add_to(partials + weight_row, grads * normed, tile, top == part)
+                        add_to(partials + weight_row, grads * normed, tile, top == part)
                     if STREAMED and BIAS_SUMS:
-                        _add_to(partials + bias_row, grads, tile, top == part)
+                        add_to(partials + bias_row, grads, tile, top == part)
                 left += COLUMNS
         if STREAMED:
             tl.debug_barrier()  # the next row reads these partial sums, perhaps in other threads
@@ -166,19 +158,10 @@ def norm_gradients(
         tl.store(partials + bias_row + column, tl.sum(bias_sums, 0), column < shape[1])
 
 
-def _tiling(width: int, widest: int) -> tuple[dict[str, int], int]:
-    """The constants ROWS, COLUMNS and STREAMED, and the number of warps."""
-    columns = max(ceil_pow2(width), 32) if width <= widest else 4096
-    height = max(1, SMALLEST_TILE // columns)
-    return {"ROWS": height, "COLUMNS": columns, "STREAMED": width > widest}, min(
-        height * columns // ELEMENTS_PER_WARP, 16
-    )
-
-
 def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
     integers, constants = layout(rows, form.x.dtype)
-    tiling, warps = _tiling(rows.width, WIDEST_FORWARD)
+    tiling, warps = whole_rows(rows.width, WIDEST_FORWARD)
     blocks = ceil_div(rows.count, tiling["ROWS"]) if rows.width else 0
     floats = 1 / max(rows.width, 1), form.eps, form.weight_offset
     return [
@@ -189,7 +172,7 @@ def forward(form: Norm, gpu: Gpu) -> list[Launch]:
 def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
     rows, (d_weight, d_bias) = form.rows(), form.outputs[2:]
     integers, constants = layout(rows, form.grad.dtype)
-    tiling, warps = _tiling(rows.width, WIDEST_BACKWARD)
+    tiling, warps = whole_rows(rows.width, WIDEST_BACKWARD)
     at_once = gpu.multiprocessors * max(1, BACKWARD_WARPS_PER_MULTIPROCESSOR // warps)
     parts = min(ceil_div(rows.count, tiling["ROWS"]), at_once) if rows.width else 0
     partials = form.partial_sums(parts)

@@ -4,6 +4,7 @@ A *tile* is a tuple: a column of row numbers, a row of column numbers, the mask 
 operand is a pointer, or None if it is absent; its strides; and its RUN, as `locate` takes it.
 """
 
+from math import prod
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from opreg.backends.schedule import access_width, ceil_div
+from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
 from opreg.backends.triton.common import locate, multiple, narrow
 from opreg.backends.triton.launcher import Launch
 from opreg.contract import Blank
 from opreg.forms.rows import Rows
+
+SMALLEST_TILE = 2048
+ELEMENTS_PER_WARP = 512
 
 
 @triton.jit
@@ -29,13 +33,17 @@ def tile_at(
 
 
 @triton.jit
-def _pointers(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple) -> tensor:
-    row, column, _, shape = tile
+def offset_of(row: tensor, strides: tl.tuple, shape: tl.tuple) -> tensor:
     RANK: constexpr = len(shape) - 2
     offset = strides[0]
     for d in tl.static_range(RANK, 1, -1):
         offset, row = offset + row % shape[d + 1] * strides[d], row // shape[d + 1]
-    return locate(base, offset + row * strides[1], column, strides[RANK + 1], RUN)
+    return offset + row * strides[1]
+
+
+@triton.jit
+def pointers(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple) -> tensor:
+    return locate(base, offset_of(tile[0], strides, tile[3]), tile[1], strides[len(strides) - 1], RUN)
 
 
 @triton.jit
@@ -44,14 +52,29 @@ def read(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple, ABSENT
     if base is None:
         values = tl.full((1, 1), 0 - ABSENT, tl.float32) * -1.0  # 0 becomes -0, which changes no bit when it is added
     else:
-        values = tl.load(_pointers(base, strides, RUN, tile), tile[2], 0).to(tl.float32)
+        values = tl.load(pointers(base, strides, RUN, tile), tile[2], 0).to(tl.float32)
     return values
 
 
 @triton.jit
 def write(base: tensor, strides: tl.tuple, RUN: constexpr, tile: tl.tuple, values: tensor) -> None:
     if base is not None:
-        tl.store(_pointers(base, strides, RUN, tile), narrow(values, base.dtype.element_ty), tile[2])
+        tl.store(pointers(base, strides, RUN, tile), narrow(values, base.dtype.element_ty), tile[2])
+
+
+@triton.jit
+def add_to(sums: tensor, terms: tensor, tile: tl.tuple, fresh: tensor) -> None:
+    """Add one row's terms to the program's own row of partial sums."""
+    tl.store(sums + tile[1], tl.load(sums + tile[1], tile[2] & ~fresh, 0.0) + terms, tile[2])
+
+
+def whole_rows(width: int, widest: int) -> tuple[dict[str, int], int]:
+    """The constants ROWS, COLUMNS and STREAMED of a tile that holds whole rows if it can, and the number of warps."""
+    columns = max(ceil_pow2(width), 32) if width <= widest else 4096
+    height = max(1, SMALLEST_TILE // columns)
+    return {"ROWS": height, "COLUMNS": columns, "STREAMED": width > widest}, min(
+        height * columns // ELEMENTS_PER_WARP, 16
+    )
 
 
 def layout(rows: Rows, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -85,7 +108,7 @@ def sum_columns(
 def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
     """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
     parts, columns = partials.shape
-    integers = parts, first.shape[0] if first else 0, columns
+    integers = parts, prod(first.shape) if first else 0, columns
     return Launch(
         sum_columns, {"PARTS": 128, "COLUMNS": 32}, ceil_div(columns, 32), 8, (partials, first, second), integers
     )

@@ -29,7 +29,7 @@ KERNEL(1024) column_sums(const __grid_constant__ Args args) {
   sum_down_block<1024>(sum, [&](int offset, float total) {
     const i64 at = start + offset;
     const float value[1] = {total};
-    if (at < args.first_width) Row<First>{args.first}.store(at, value);
-    else if (at < args.columns) Row<Second>{args.second}.store(at - args.first_width, value);
+    Row<First>{args.first}.store({at, at < args.first_width}, value);
+    Row<Second>{args.second}.store({at - args.first_width, args.first_width <= at && at < args.columns}, value);
   });
 }

@@ -14,17 +14,24 @@ template <class T, int N> struct Run {
   static constexpr int BYTES = N * sizeof(T);
   u32 words[(BYTES + 3) / 4];
 
+  // An element of an integer type, as a mask.
+  bool nonzero(int i) const {
+    if constexpr (sizeof(T) == 8) return words[2 * i] | words[2 * i + 1];
+    else return words[i * sizeof(T) / 4] & (~0u >> 32 - 8 * sizeof(T)) << i * sizeof(T) % 4 * 8;
+  }
+
   float operator[](int i) const {
     if constexpr (same_type<T, float>) return __uint_as_float(words[i]);
-    if constexpr (same_type<T, bool>) return words[i / 4] >> i % 4 * 8 & 0xff ? 1.f : 0.f;
-    if constexpr (same_type<T, half>) return half_to_float(words[i / 2] >> i % 2 * 16);
-    if constexpr (same_type<T, bfloat16>) return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    else if constexpr (same_type<T, half>) return half_to_float(words[i / 2] >> i % 2 * 16);
+    else if constexpr (same_type<T, bfloat16>) return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    else return nonzero(i);
   }
 };
 
 // An operand that a call leaves out. Its elements are -0, which the compiler knows that adding changes nothing.
 struct Absent {};
 template <int N> struct Run<Absent, N> {
+  bool nonzero(int) const { return true; }
   float operator[](int) const { return -0.f; }
 };
 
@@ -50,47 +57,34 @@ template <class T, int N> Run<T, N> rounded(const float (&values)[N]) {
   return run;
 }
 
-template <int BYTES> struct AccessOf { using type = uint4; };
-template <> struct AccessOf<8> { using type = uint2; };
-template <> struct AccessOf<4> { using type = u32; };
-template <> struct AccessOf<2> { using type = u16; };
-template <> struct AccessOf<1> { using type = unsigned char; };
-template <int BYTES> using Access = typename AccessOf<BYTES>::type;
-
-// Elements `at .. at + N` of a row. A PACKED row has step 1 and is aligned for accesses of up to 16 bytes. Any
-// other is read element by element, which costs instructions but, thanks to the L1, no more traffic.
-template <int N, bool PACKED, class T> Run<T, N> load(const T* row, i64 at, i64 step = 1) {
+// Elements `at .. at + N` of a row, or zeros unless `live`. A PACKED row has step 1 and is aligned for accesses of up to
+// 16 bytes. Any other is read element by element, which costs instructions but, thanks to the L1, no more traffic.
+template <int N, bool PACKED, class T> Run<T, N> load(const T* row, i64 at, i64 step, bool live = true) {
   constexpr int BYTES = Run<T, N>::BYTES;
   Run<T, N> run = {};
-  if constexpr (PACKED && BYTES >= 8) {
+  if constexpr (PACKED) {
     UNROLLED(i, (BYTES + 15) / 16) {
-      const auto piece = reinterpret_cast<const Access<BYTES>*>(row + at)[i];
-      run.words[4 * i] = piece.x, run.words[4 * i + 1] = piece.y;
-      if constexpr (BYTES >= 16) run.words[4 * i + 2] = piece.z, run.words[4 * i + 3] = piece.w;
+      load_if<(BYTES < 16 ? BYTES : 16)>(live, reinterpret_cast<const uint4*>(row + at) + i, run.words + 4 * i);
     }
-  } else if constexpr (PACKED) {
-    run.words[0] = *reinterpret_cast<const Access<BYTES>*>(row + at);
   } else {
-    UNROLLED(i, N) {
-      const u32 element = reinterpret_cast<const Access<sizeof(T)>*>(row)[(at + i) * step];
-      run.words[i * sizeof(T) / 4] |= element << i * sizeof(T) % 4 * 8;
-    }
+    constexpr int WORDS = (sizeof(T) + 3) / 4;
+    u32 elements[N][WORDS] = {};
+    UNROLLED(i, N) load_if<sizeof(T)>(live, row + (at + i) * step, elements[i]);
+    UNROLLED(i, N) UNROLLED(w, WORDS) run.words[i * sizeof(T) / 4 + w] |= elements[i][w] << i * sizeof(T) % 4 * 8;
   }
   return run;
 }
 
-template <bool PACKED, class T, int N> void store(T* row, i64 at, i64 step, const Run<T, N>& run) {
+template <bool PACKED, class T, int N> void store(T* row, i64 at, i64 step, const Run<T, N>& run, bool live = true) {
   constexpr int BYTES = Run<T, N>::BYTES;
-  const u32* words = run.words;
-  if constexpr (PACKED && BYTES >= 16) {
-    UNROLLED(i, BYTES / 16) store_16_bytes(reinterpret_cast<uint4*>(row + at) + i, words + 4 * i);
-  } else if constexpr (PACKED && BYTES == 8) {
-    *reinterpret_cast<uint2*>(row + at) = {words[0], words[1]};
-  } else if constexpr (PACKED) {
-    *reinterpret_cast<Access<BYTES>*>(row + at) = words[0];
+  if constexpr (PACKED) {
+    UNROLLED(i, (BYTES + 15) / 16) {
+      store_if<(BYTES < 16 ? BYTES : 16)>(live, reinterpret_cast<uint4*>(row + at) + i, run.words + 4 * i);
+    }
   } else {
     UNROLLED(i, N) {
-      reinterpret_cast<Access<sizeof(T)>*>(row)[(at + i) * step] = words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+      const u32 element = run.words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+      store_if<sizeof(T)>(live, row + (at + i) * step, &element);
     }
   }
 }

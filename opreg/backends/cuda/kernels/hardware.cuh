@@ -50,10 +50,31 @@ inline void await_inputs() {
 #endif
 }
 
-// Left to itself, the compiler splits some of these into four.
-inline void store_16_bytes(uint4* address, const u32* words) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-               ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+// Reads BYTES, up to 16, into `words` if `live`. With an `if` around each load, the compiler would move its first use in
+// there too, and the loads would wait for one another.
+template <int BYTES> void load_if(bool live, const void* address, u32* words) {
+#define IF_LIVE(load, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " load "; }" : __VA_ARGS__ : "r"(u32(live)), "l"(address))
+  if constexpr (BYTES == 1) IF_LIVE("%1, 0; @p ld.global.u8 %0, [%2]", "+r"(words[0]));
+  if constexpr (BYTES == 2) IF_LIVE("%1, 0; @p ld.global.u16 %0, [%2]", "+r"(words[0]));
+  if constexpr (BYTES == 4) IF_LIVE("%1, 0; @p ld.global.u32 %0, [%2]", "+r"(words[0]));
+  if constexpr (BYTES == 8) IF_LIVE("%2, 0; @p ld.global.v2.u32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+  if constexpr (BYTES == 16) {
+    IF_LIVE("%4, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
+  }
+#undef IF_LIVE
+}
+
+template <int BYTES> void store_if(bool live, void* address, const u32* words) {
+#define IF_LIVE(store, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " store "; }" ::"r"(u32(live)), "l"(address), __VA_ARGS__ : "memory")
+  if constexpr (BYTES == 2) IF_LIVE("st.global.u16 [%1], %2", "r"(words[0]));
+  if constexpr (BYTES == 4) IF_LIVE("st.global.u32 [%1], %2", "r"(words[0]));
+  if constexpr (BYTES == 8) IF_LIVE("st.global.v2.u32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  if constexpr (BYTES == 16) {
+    IF_LIVE("st.global.v4.u32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
+#undef IF_LIVE
 }
 
 inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -63,6 +84,9 @@ template <class T> T& shared() {
   __shared__ T instance;
   return instance;
 }
+
+// A barrier for `threads` threads of the block, in whole warps. Barrier 0 is `__syncthreads`.
+inline void sync_some(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // Clusters exist from compute capability 9.0 on, and no schedule asks for one before that.
 
@@ -113,3 +137,26 @@ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Tensor cores, from compute capability 8.0 on.
+
+// Four 8 x 8 matrices of 16-bit elements from shared memory. Lane l gives row l % 8 of matrix l / 8.
+template <bool TRANSPOSED> void load_matrices(u32 (&words)[4], const void* row) {
+#define LDMATRIX(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory")
+  if constexpr (TRANSPOSED) LDMATRIX(".trans");
+  else LDMATRIX("");
+#undef LDMATRIX
+}
+
+// A warp adds a 16 x 16 by 16 x 8 product to `sums`.
+#define MULTIPLY(T, name) \
+  inline void multiply(T, float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1)); \
+  }
+MULTIPLY(half, "f16")
+MULTIPLY(bfloat16, "bf16")
+#undef MULTIPLY

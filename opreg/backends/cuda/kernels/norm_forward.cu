@@ -36,18 +36,18 @@ KERNEL(THREADS, RESIDENT) norm_forward(const __grid_constant__ Args args) {
   auto load = [&] {
     RunOf<X> xs[RUNS];
     RunOf<Residual> residuals[RUNS];
-    team.each([&](int u, i64 at) { xs[u] = x.load(at), residuals[u] = residual.load(at); });
-    team.each([&](int u, i64) { values[u] = add(xs[u], residuals[u]); });
+    team.each([&](int u, Column at) { xs[u] = x.load(at), residuals[u] = residual.load(at); });
+    team.each([&](int u, Column) { values[u] = add(xs[u], residuals[u]); });
   };
   RunOf<Weight> weights[RUNS];
   RunOf<Bias> biases[RUNS];
-  auto load_parameters = [&](int u, i64 at) { weights[u] = weight.load(at), biases[u] = bias.load(at); };
+  auto load_parameters = [&](int u, Column at) { weights[u] = weight.load(at), biases[u] = bias.load(at); };
 
   await_inputs();
   const bool live = row < tensors.rows;
-  RunOf<X> first_x = {};
-  RunOf<Residual> first_residual = {};
-  if (live) first_x = x.load(0), first_residual = residual.load(0);
+  const Column start = {0, live && CENTERED && FIRST_RUN_WILL_DO};
+  const auto first_x = x.load(start);
+  const auto first_residual = residual.load(start);
   team.begin(live ? tensors.width : 0, [&] {
     if constexpr (EARLY) team.each(load_parameters);
     load();
@@ -55,9 +55,9 @@ KERNEL(THREADS, RESIDENT) norm_forward(const __grid_constant__ Args args) {
 
   const float mean = rough_mean(team, load, values, add(first_x, first_residual), args.inverse_width);
   float moments[1 + CENTERED] = {};  // of d² and d, where d is the deviation from the rough mean
-  team.pass(load, [&](int u, i64) {
+  team.pass(load, [&](int u, Column at) {
     UNROLLED(i, N) {
-      const float deviation = values[u][i] - mean;
+      const float deviation = deviation_of(values[u][i], mean, at);
       moments[0] = fmaf(deviation, deviation, moments[0]);
       if constexpr (CENTERED) moments[CENTERED] += deviation;
     }
@@ -66,12 +66,12 @@ KERNEL(THREADS, RESIDENT) norm_forward(const __grid_constant__ Args args) {
   const Normalizer normed(moments[0] * args.inverse_width, CENTERED ? moments[CENTERED] * args.inverse_width : 0.f, args.eps);
 
   // Nothing is written before this pass, so x and the residual may be overwritten even if they are streamed.
-  auto load_late = [&](int u, i64 at) {
+  auto load_late = [&](int u, Column at) {
     if constexpr (!EARLY) load_parameters(u, at);
   };
-  team.pass(load, load_late, [&](int u, i64 at) {
+  team.pass(load, load_late, [&](int u, Column at) {
     float results[N];
-    UNROLLED(i, N) results[i] = fmaf(normed(values[u][i] - mean), factor(weights[u][i], args.weight_offset), biases[u][i]);
+    UNROLLED(i, N) results[i] = fmaf(normed(deviation_of(values[u][i], mean, at)), factor(weights[u][i], args.weight_offset), biases[u][i]);
     y.store(at, results);
     total.store(at, values[u]);
   });

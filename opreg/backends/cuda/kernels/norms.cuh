@@ -16,11 +16,14 @@ float rough_mean(Team& team, Load load, const Values& values, FirstRun first_run
     UNROLLED(i, N) sum[0] += first_run[i];
     return sum[0] / N;
   } else if constexpr (CENTERED) {
-    team.pass(load, [&](int u, i64) { UNROLLED(i, N) sum[0] += values[u][i]; });
+    team.pass(load, [&](int u, Column) { UNROLLED(i, N) sum[0] += values[u][i]; });
     team.reduce(sum);
   }
   return CENTERED ? sum[0] * inverse_width : 0.f;
 }
+
+// Runs outside the row are zeros, and so are their deviations.
+inline float deviation_of(float value, float mean, Column at) { return CENTERED ? value - (at.live ? mean : 0.f) : value; }
 
 // From a deviation from the rough mean to a normed value.
 struct Normalizer {

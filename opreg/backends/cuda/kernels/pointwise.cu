@@ -62,11 +62,12 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
   const i64 start = args.chunks.peel(part) * RUNS * SPAN, first = start + threadIdx.x * N;
   const int room = min(tensors.width - first, i64(RUNS * SPAN));
   if (SUMS == 0 && room <= 0) return;
+  auto column = [&](int u) { return Column{first + u * SPAN, u * SPAN < room}; };
   float sums[2][RUNS][N] = {};
 
   for (i64 row = part * blockDim.y + threadIdx.y; row < tensors.rows; row += args.parts * blockDim.y) {
     const Place place = tensors.place(row);
-    struct { RunOf<In0> a; RunOf<In1> b; RunOf<In2> c; RunOf<In3> d; RunOf<In4> e; } in[RUNS] = {};
+    struct { RunOf<In0> a; RunOf<In1> b; RunOf<In2> c; RunOf<In3> d; RunOf<In4> e; } in[RUNS];
     const auto a = tensors.row<In0>(0, place);
     const auto b = tensors.row<In1>(1, place);
     const auto c = tensors.row<In2>(2, place);
@@ -75,8 +76,8 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     const auto out0 = tensors.row<Out0>(5, place);
     const auto out1 = tensors.row<Out1>(6, place);
     await_inputs();
-    UNROLLED(u, RUNS) if (u * SPAN < room) {
-      const i64 at = first + u * SPAN;
+    UNROLLED(u, RUNS) {
+      const Column at = column(u);
       in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};
     }
     UNROLLED(u, RUNS) {
@@ -85,7 +86,8 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
         const Results result = Formula::apply(in[u].a[i], in[u].b[i], in[u].c[i], in[u].d[i], in[u].e[i], args.scale);
         UNROLLED(k, 2) results[k][i] = result.at[k], sums[k][u][i] += result.at[k];
       }
-      if (u * SPAN < room) out0.store(first + u * SPAN, results[0]), out1.store(first + u * SPAN, results[1]);
+      out0.store(column(u), results[0]);
+      out1.store(column(u), results[1]);
     }
     if constexpr (SUMS == 0) return;
   }
@@ -94,8 +96,8 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     await_inputs();  // a thread may have had no row
     UNROLLED(k, SUMS) UNROLLED(u, RUNS) {
       sum_down_block<THREADS>(sums[k][u], [&](int offset, float sum) {
-        const i64 column = start + u * SPAN + offset;
-        if (column < tensors.width) args.partials[(part * SUMS + k) * tensors.width + column] = sum;
+        const i64 at = start + u * SPAN + offset;
+        if (at < tensors.width) args.partials[(part * SUMS + k) * tensors.width + at] = sum;
       });
     }
   }

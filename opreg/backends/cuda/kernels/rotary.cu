@@ -69,9 +69,7 @@ KERNEL(64) rotary(const __grid_constant__ Args args) {
     if (!rotates) at[0] = slot + args.pairs, at[1] = min(slot + args.pairs + rest, args.channels - N);
 
     Run<T, N> runs[HEADS][2];
-    UNROLLED(h, HEADS) if (h < heads) {
-      UNROLLED(r, 2) runs[h][r] = load<N, X_PACKED>(x + h * from.head, at[r], from.channel);
-    }
+    UNROLLED(h, HEADS) UNROLLED(r, 2) runs[h][r] = load<N, X_PACKED>(x + h * from.head, at[r], from.channel, h < heads);
     if (rotates) {
       float cos[2][N], sin[2][N];
       load_table(args.cos + args.cos_strides.at(b, row, head), args.cos_strides.channel, at, cos);
@@ -87,8 +85,6 @@ KERNEL(64) rotary(const __grid_constant__ Args args) {
         UNROLLED(r, 2) runs[h][r] = rounded<T>(results[r]);
       }
     }
-    UNROLLED(h, HEADS) if (h < heads) {
-      UNROLLED(r, 2) store<Y_PACKED>(y + h * to.head, at[r], to.channel, runs[h][r]);
-    }
+    UNROLLED(h, HEADS) UNROLLED(r, 2) store<Y_PACKED>(y + h * to.head, at[r], to.channel, runs[h][r], h < heads);
   }
 }

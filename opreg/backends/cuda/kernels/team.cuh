@@ -4,7 +4,8 @@
 // N elements. So a row is read once. If it is wider than that it is STREAMED: each pass reads it again, tile by tile,
 // mostly from the L2. Which thread holds which column depends on the width alone, and so does the order of every sum.
 //
-// A block has ROWS teams, or one in a cluster. All its threads must reach every reduction, so a team without a row has width 0.
+// A block has ROWS teams, or one in a cluster. All threads of a warp must reach every reduction, so a team
+// without a row has width 0.
 #pragma once
 #include "tensors.cuh"
 
@@ -13,6 +14,11 @@ constexpr int THREADS = TEAM * ROWS, WARPS = (TEAM + 31) / 32;
 struct Sum {
   static constexpr float NEUTRAL = 0.f;
   float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+  static constexpr float NEUTRAL = -3.402823466e38f;
+  float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
 class Team {
@@ -52,9 +58,9 @@ class Team {
   // The block's place among those that hold different rows.
   static i64 part() { return blockIdx.x / CLUSTER; }
 
-  // Calls `body(u, column)` for each run u that this thread has in the current tile.
+  // Calls `body(u, column)` for each of this thread's runs in the current tile.
   template <class Body> void each(Body body, int from = 0, int to = RUNS) const {
-    UNROLLED(u, RUNS) if (from <= u && u < to && u * SPAN < room) body(u, first + u * SPAN);
+    UNROLLED(u, RUNS) if (from <= u && u < to) body(u, Column{first + u * SPAN, u * SPAN < room});
   }
 
   // Takes up a row. `load` fills the thread's registers for the current tile, by way of `each`.
@@ -89,7 +95,7 @@ class Team {
         mailbox.wait(turn / 2);
       } else {
         if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
-        __syncthreads();
+        sync_some(1 + threadIdx.y, TEAM);  // the block's other teams carry on, and overlap their phases with this one's
       }
       ++turn;
       if constexpr (PARTS <= 8) {  // broadcast reads are quicker than shuffles
@@ -117,17 +123,35 @@ class Team {
       }
     }
   }
+};
 
-  // Sums `values`, one for each of this thread's columns, over the block's teams, and stores them in `row`.
-  void store_column_sums(const float (&values)[RUNS][N], float* row, i64 columns) const {
-    UNROLLED(u, RUNS) {
-      const i64 start = u * SPAN + rank * TEAM * N;
-      if constexpr (ROWS == 1) {
-        if (start + threadIdx.x * N < columns) store<true>(row, start + threadIdx.x * N, 1, rounded<float>(values[u]));
-      } else {
-        sum_down_block<THREADS>(values[u], [&](int offset, float sum) {
-          if (start + offset < columns) row[start + offset] = sum;
-        });
+// Sums down the columns of all the rows that a block's teams visit, into one dense row of the slot S.
+template <class S> struct ColumnSums {
+  typename S::type* row;
+  float sums[RUNS][N] = {};
+
+  // If the rows are STREAMED there are too many sums for registers, and they live in `row`, which is then float32.
+  void add(int u, Column column, int i, float term, bool is_first_row) {
+    if constexpr (!STREAMED) {
+      sums[u][i] += term;
+    } else if constexpr (S::present) {
+      if (column.live) row[column.at + i] = is_first_row ? term : row[column.at + i] + term;
+    }
+  }
+
+  // All threads of the block must call it.
+  void store(i64 width) const {
+    if constexpr (S::present && !STREAMED) {
+      UNROLLED(u, RUNS) {
+        const i64 start = u * Team::SPAN + (CLUSTER > 1 ? cluster_rank() : 0) * TEAM * N;
+        if constexpr (ROWS == 1) {
+          Row<S>{row}.store({start + threadIdx.x * N, start + threadIdx.x * N < width}, sums[u]);
+        } else {
+          sum_down_block<THREADS>(sums[u], [&](int offset, float sum) {
+            const float value[1] = {sum};
+            ::store<true>(row, start + offset, 1, rounded<typename S::type>(value), start + offset < width);
+          });
+        }
       }
     }
   }

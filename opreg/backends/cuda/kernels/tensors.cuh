@@ -2,21 +2,28 @@
 // Constants: RANK, the number of dimensions that the rows have; N, the elements in a run.
 #pragma once
 
+// Where a run starts, and whether it is inside the row. One that is not reads as zeros and is not stored, so that the
+// arithmetic in between needs no branches.
+struct Column {
+  i64 at;
+  bool live;
+};
+
 // One row of one operand. If the operand is absent, loads and stores do nothing.
 template <class S> struct Row {
   using T = typename S::type;
   T* start;
   i64 step;
 
-  Run<T, N> load(i64 at) const {
-    if constexpr (S::present) return ::load<N, S::packed>(start, at, step);
+  Run<T, N> load(Column column) const {
+    if constexpr (S::present) return ::load<N, S::packed>(start, column.at, step, column.live);
     else return {};
   }
-  template <class U> void store(i64 at, const Run<U, N>& run) const {
-    if constexpr (S::present) ::store<S::packed>(start, at, step, run);
+  template <class U> void store(Column column, const Run<U, N>& run) const {
+    if constexpr (S::present) ::store<S::packed>(start, column.at, step, run, column.live);
   }
-  void store(i64 at, const float (&values)[N]) const {
-    if constexpr (S::present) store(at, rounded<T>(values));
+  void store(Column column, const float (&values)[N]) const {
+    if constexpr (S::present) store(column, rounded<T>(values));
   }
 };
 
@@ -37,10 +44,14 @@ template <int COUNT> struct Tensors {
     return place;
   }
 
+  i64 offset(int i, const Place& place) const {
+    i64 sum = walks[i].first;
+    UNROLLED(d, RANK) sum += place.index[d] * walks[i].strides[d];
+    return sum;
+  }
+
   template <class S> Row<S> row(int i, const Place& place = {}) const {
-    i64 offset = walks[i].first;
-    UNROLLED(d, RANK) offset += place.index[d] * walks[i].strides[d];
-    return {static_cast<typename S::type*>(data[i]) + offset, walks[i].step};
+    return {static_cast<typename S::type*>(data[i]) + offset(i, place), walks[i].step};
   }
 };
 

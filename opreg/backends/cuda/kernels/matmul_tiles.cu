@@ -1,0 +1,127 @@
+// Batched matmul of half-precision matrices with any strides and alignment, on tensor cores.
+//
+// Operands that are not 16-byte aligned rule out the asynchronous copies that cuBLAS's best kernels rely on. Here a
+// warp reads along whichever dimension is contiguous, in runs as long as the alignment allows, and the next tile waits
+// in registers while this one is multiplied. The result leaves through shared memory, so its stores are coalesced too.
+//
+// Constants: T; RANK; TILE_M, TILE_N, TILE_K; WARPS_M, WARPS_N; A_RUN, B_RUN, OUT_RUN; A_ALONG_K and B_ALONG_K, which
+// say that K is the operand's contiguous dimension.
+
+constexpr int N = 1;
+#include "tensors.cuh"
+
+constexpr int THREADS = 32 * WARPS_M * WARPS_N;
+
+struct Args {
+  Tensors<3> batches;
+  i64 a_m, a_k, b_n, b_k, out_m, out_n, m, n, k;
+  Divider tiles_m, tiles_n;
+};
+
+// How a block's threads cover a tile of LINES lines, each LENGTH elements along the contiguous dimension.
+template <int LINES, int LENGTH, int RUN> struct Cover {
+  static constexpr int LANES = LENGTH / RUN, AT_ONCE = THREADS / LANES, TURNS = (LINES + AT_ONCE - 1) / AT_ONCE;
+  struct alignas(16) Shared { u16 at[LINES][LENGTH + 8]; };  // the padding spreads ldmatrix over all banks
+
+  // Calls `body(turn, offset in global memory, whether that is inside the matrix, place in shared memory)`.
+  template <class Body> static void each(Shared& tile, i64 lines, i64 length, i64 line_step, i64 step, Body body) {
+    const int line = threadIdx.x / LANES, along = threadIdx.x % LANES * RUN;
+    const int room = along < length ? min(lines, i64(LINES)) - line : 0;
+    i64 offset = line * line_step + along * step;
+    UNROLLED(turn, TURNS) {
+      if (LINES % AT_ONCE == 0 || line < LINES) body(turn, offset, turn * AT_ONCE < room, &tile.at[line + turn * AT_ONCE][along]);
+      offset += AT_ONCE * line_step;
+    }
+  }
+};
+
+template <int RUN> struct alignas(2 * RUN) Words { u32 at[RUN / 2]; };
+template <> struct Words<1> { u16 at[1]; };
+
+// A tile of a or b on its way from global memory, through registers and shared memory, to the tensor cores.
+template <int SIDE, int RUN, bool ALONG_K> struct Operand : Cover<ALONG_K ? SIDE : TILE_K, ALONG_K ? TILE_K : SIDE, RUN> {
+  using Shared = typename Operand::Shared;
+  Shared& tile;
+  const T* start;
+  i64 side, side_step, k_step;
+  Run<T, RUN> runs[Operand::TURNS];
+
+  template <class Body> void each(i64 k, Body body) {
+    if constexpr (ALONG_K) Operand::Cover::each(tile, side, k, side_step, k_step, body);
+    else Operand::Cover::each(tile, k, side, k_step, side_step, body);
+  }
+
+  // `k` is what is left of K. Elements past it, or past the matrix's side, are zeros.
+  void fetch(i64 k) {
+    each(k, [&](int turn, i64 offset, bool live, u16*) { runs[turn] = load<RUN, true>(start, offset, 1, live); });
+    start += TILE_K * k_step;
+  }
+
+  void stage() {
+    each(0, [&](int turn, i64, bool, u16* place) {
+      Words<RUN> words;
+      UNROLLED(i, (RUN + 1) / 2) words.at[i] = runs[turn].words[i];
+      *reinterpret_cast<Words<RUN>*>(place) = words;
+    });
+  }
+
+  // 16 x 16 elements, as the quarters (0, 0), (8, 0), (0, 8) and (8, 8) of (side, k).
+  void fragment(u32 (&words)[4], int at_side, int at_k) const {
+    const int lane = threadIdx.x % 32;
+    at_side += lane / 8 % 2 * 8, at_k += lane / 16 * 8;
+    load_matrices<!ALONG_K>(words, ALONG_K ? &tile.at[at_side + lane % 8][at_k] : &tile.at[at_k + lane % 8][at_side]);
+  }
+};
+
+using A = Operand<TILE_M, A_RUN, A_ALONG_K>;
+using B = Operand<TILE_N, B_RUN, B_ALONG_K>;
+using Out = Cover<TILE_M, TILE_N, OUT_RUN>;
+
+union Tiles {
+  struct { A::Shared a; B::Shared b; } in;
+  Out::Shared out;
+};
+
+KERNEL(THREADS) matmul_tiles(const __grid_constant__ Args args) {
+  constexpr int PIECES_M = TILE_M / WARPS_M / 16, PIECES_N = TILE_N / WARPS_N / 16;
+  i64 batch = blockIdx.x;
+  const i64 n = args.tiles_n.peel(batch) * TILE_N, m = args.tiles_m.peel(batch) * TILE_M;
+  const Place place = args.batches.place(batch);
+  auto matrix = [&](int i) { return args.batches.row<Slot<T, true>>(i, place).start; };
+  Tiles& tiles = shared<Tiles>();
+  A a{{}, tiles.in.a, matrix(0) + m * args.a_m, args.m - m, args.a_m, args.a_k};
+  B b{{}, tiles.in.b, matrix(1) + n * args.b_n, args.n - n, args.b_n, args.b_k};
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp_m = warp / WARPS_N * PIECES_M * 16, warp_n = warp % WARPS_N * PIECES_N * 16;
+  float sums[PIECES_M][2 * PIECES_N][4] = {};
+
+  await_inputs();
+  a.fetch(args.k), b.fetch(args.k);
+  for (i64 left = args.k; left > 0; left -= TILE_K) {
+    a.stage(), b.stage();
+    __syncthreads();
+    if (left > TILE_K) a.fetch(left - TILE_K), b.fetch(left - TILE_K);
+    UNROLLED(step, TILE_K / 16) {
+      u32 from_a[PIECES_M][4], from_b[PIECES_N][4];
+      UNROLLED(i, PIECES_M) a.fragment(from_a[i], warp_m + 16 * i, 16 * step);
+      UNROLLED(j, PIECES_N) b.fragment(from_b[j], warp_n + 16 * j, 16 * step);
+      UNROLLED(i, PIECES_M) UNROLLED(j, 2 * PIECES_N) {
+        multiply(T{}, sums[i][j], from_a[i], from_b[j / 2][j % 2], from_b[j / 2][j % 2 + 2]);
+      }
+    }
+    __syncthreads();
+  }
+
+  UNROLLED(i, PIECES_M) UNROLLED(j, 2 * PIECES_N) UNROLLED(lower, 2) {
+    u16* pair = &tiles.out.at[warp_m + 16 * i + 8 * lower + lane / 4][warp_n + 8 * j + lane % 4 * 2];
+    *reinterpret_cast<u32*>(pair) = round_two(T{}, sums[i][j][2 * lower], sums[i][j][2 * lower + 1]);
+  }
+  __syncthreads();
+  T* out = matrix(2) + m * args.out_m + n * args.out_n;
+  Out::each(tiles.out, args.m - m, args.n - n, args.out_m, args.out_n, [&](int, i64 offset, bool live, u16* place) {
+    const auto words = *reinterpret_cast<const Words<OUT_RUN>*>(place);
+    Run<T, OUT_RUN> run;
+    UNROLLED(i, (OUT_RUN + 1) / 2) run.words[i] = words.at[i];
+    store<true>(out, offset, 1, run, live);
+  });
+}

@@ -1,0 +1,52 @@
+"""Softmax in torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.backends.torch import cast, widen
+from opreg.forms.softmax import as_list
+
+
+def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """The last query sees the last key."""
+    return torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device).unsqueeze(-1)
+
+
+def _scores(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
+    scores = x if scale == 1 else widen(x) * scale
+    for term in as_list(bias):
+        scores = widen(scores) + widen(term, x)
+    keep = None if mask is None else cast(mask, torch.bool)
+    if causal and x.ndim > 1:
+        visible = causal_mask(x.shape[-2], x.shape[-1], x.device)
+        keep = visible if keep is None else keep & visible
+    return scores if keep is None else torch.where(keep, scores, -torch.inf)
+
+
+def softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
+    """The fallback, spelt out so that a row with nothing left has zeros, and zeros for all its derivatives."""
+    scores = widen(_scores(x, mask, bias, scale, causal))
+    if x.shape[-1] == 0:
+        return cast(scores + 0, x.dtype)
+    terms = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)).exp()
+    total = terms.sum(-1, keepdim=True)
+    return cast(terms / torch.where(total == 0, 1, total), x.dtype)
+
+
+def eager_softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
+    """The same through the builtin, for calls whose derivative comes from the op's own backward."""
+    scores = _scores(x, mask, bias, scale, causal)
+    y = torch.softmax(scores, -1)
+    # The builtin gives NaN for a row with nothing left. A CPU can look for one at next to no cost.
+    if y.numel() and not (y.is_cpu and (first := y.select(-1, 0)).equal(first)):
+        y.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+    return cast(y, x.dtype)
+
+
+def softmax_backward(grad: Tensor, y: Tensor, scale: float, bias_shape: Any, bias_dtype: torch.dtype) -> Any:
+    terms = widen(y) * grad
+    d_scores = torch.addcmul(terms, y, terms.sum(-1, keepdim=True), value=-1)
+    dx = cast(d_scores if scale == 1 else d_scores * scale, y.dtype)
+    return dx, None if bias_shape is None else cast(d_scores.sum_to_size(bias_shape), bias_dtype)

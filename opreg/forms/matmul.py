@@ -1,0 +1,69 @@
+"""Checks a matmul, and folds its batch dimensions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg.contract import Blank, Expect, Form
+from opreg.forms.rows import Outline, Rows, fold
+
+
+def _precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision
+
+
+class Matrices(NamedTuple):
+    """Each operand as a batch of matrices."""
+
+    batches: Rows  # a "row" is one matrix of each of a, b and the result
+    m: int
+    k: int
+    n: int
+    # For a, b and the result, in that order: the strides along (m, k), (n, k) and (m, n).
+    steps: tuple[tuple[int, ...], ...]
+
+
+@dataclass
+class Matmul(Form):
+    a: Tensor
+    b: Tensor
+
+    def settings(self) -> list[Callable[[], Any]]:
+        return [_precision] if self.a.dtype == torch.float32 and self.a.is_cuda else []
+
+    def allows_tf32(self) -> bool:
+        return bool(self.settings()) and _precision() == "tf32"
+
+    def matrices(self) -> Matrices:
+        tensors = (self.a, self.b, self.outputs[0])
+        strides = [tensor.stride() for tensor in tensors]
+        outlines = [(Outline((*t.shape[:-2], 1), s[:-1]), 0) for t, s in zip(tensors, strides)]
+        *batch, m, n = self.outputs[0].shape
+        batches = fold((*batch, 1), None, outlines)._replace(tensors=tensors)
+        return Matrices(batches, m, self.a.shape[-1], n, (strides[0][-2:], strides[1][:-3:-1], strides[2][-2:]))
+
+
+def matmul(a: Any, b: Any, out: Any) -> Matmul:
+    expect = Expect("matmul")
+    expect.floating("a", a)
+    expect.same_dtype("b", b, "a", a)
+    for name, x in (("a", a), ("b", b)):
+        if x.ndim < 2:
+            raise expect.value(name, "have at least 2 dimensions", f"is {list(x.shape)}. Unsqueeze a vector first")
+    if a.shape[-1] != b.shape[-2]:
+        cure = "Pass b.mT" if a.shape[-1] == b.shape[-1] else "The shapes are [..., M, K] and [..., K, N]"
+        raise expect.value("b", f"have {a.shape[-1]} rows, as a is {list(a.shape)}", f"is {list(b.shape)}. {cure}")
+    rank = max(a.ndim, b.ndim)
+    batch = []
+    for mine, theirs in zip(*[(1,) * (rank - x.ndim) + tuple(x.shape[:-2]) for x in (a, b)]):
+        if mine != 1 and theirs != 1 and mine != theirs:
+            raise expect.value(
+                "b",
+                f"have batch dimensions that broadcast with those of a, {list(a.shape)}",
+                f"is {list(b.shape)}. Give a dimension that is shared size 1",
+            )
+        batch.append(theirs if mine == 1 else mine)
+    return Matmul((expect.output(out, Blank((*batch, a.shape[-2], b.shape[-1]), a.dtype)),), a, b)

@@ -1,0 +1,83 @@
+"""Softmax with a mask, biases and a causal limit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.backends.torch import softmax as fallback
+from opreg.catalog import Planner
+from opreg.contract import Blank, Gradient
+from opreg.dispatch.call import Call, find_tensors
+from opreg.forms import softmax as forms
+from opreg.registry import define
+from opreg.sharding import Split, along
+
+# Elements from which the kernels' lead over Inductor's outweighs the cost of an opaque call.
+KEEP_WHEN_COMPILED = 1 << 24
+
+
+@define("_softmax_backward", check=forms.softmax_backward)
+def softmax_backward(grad: Tensor, y: Tensor, scale: float, bias_shape: Any, bias_dtype: torch.dtype) -> Any:
+    return fallback.softmax_backward(grad, y, scale, bias_shape, bias_dtype)
+
+
+def _gradient(on: Any, grads: Any, needs: Any, output: Tensor, scale: float) -> Any:
+    needed: list[Blank] = [need for need in (needs[1] if isinstance(needs[1], list) else needs[1:]) if need]
+    if not needed or (scale == 1 and all(need.shape == output.shape for need in needed)):
+        dx, _ = on(softmax_backward)(grads[0], output, scale, None, output.dtype)
+        return dx, [dx, dx] if isinstance(needs[1], list) else dx
+    # The kernel sums over what all biases share, but not along a row. Autograd's own broadcasting sums the rest.
+    shape = tuple(torch.broadcast_shapes((1,) * (output.ndim - 1) + output.shape[-1:], *[n.shape for n in needed]))
+    final = len(needed) == 1 and needed[0].shape[-1:] == shape[-1:]
+    dtype = needed[0].dtype if final else torch.promote_types(output.dtype, torch.float32)
+    dx, d_bias = on(softmax_backward)(grads[0], output, scale, shape, dtype)
+    return dx, [d_bias, d_bias] if isinstance(needs[1], list) else d_bias
+
+
+def _sharding(x: Tensor, mask: Any, bias: Any, scale: float, causal: bool) -> Split:
+    return Split([along(tensor, x, whole=2 if causal else 1) for tensor in find_tensors((x, mask, bias))[1]])
+
+
+def _beats_inductor(call: Call) -> bool:
+    return bool(call.args[0].numel() >= KEEP_WHEN_COMPILED)
+
+
+@define(
+    "softmax",
+    check=forms.softmax,
+    gradient=Gradient(("x", "bias"), _gradient),
+    sharding=_sharding,
+    beats_inductor=_beats_inductor,
+)
+def softmax(
+    x: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    *,
+    scale: float = 1.0,
+    causal: bool = False,
+) -> Tensor:
+    """softmax(x · scale + bias) over the last dimension, among the entries that the mask keeps.
+
+    The arithmetic is float32 (float64 for float64 `x`), rounded once. The result has `x`'s shape and dtype, and is
+    dense with its rows in `x`'s memory order. A masked score is ignored, even a NaN. A row with nothing left, all
+    masked or -inf, gives zeros and zero gradients.
+
+    Args:
+        x: the scores, `[..., Sq, Sk]` or `[Sk]`.
+        mask: boolean or integer, and nonzero keeps. It is `[Sk]`, `[Sq, Sk]` or of `x`'s rank, and broadcasts to `x`.
+        bias: a floating tensor that broadcasts to `x`, or a list of up to two. Their sum is never stored.
+        scale: applied before the bias.
+        causal: query i sees the keys up to i + Sk - Sq, so that the last query sees the last key.
+
+    Example:
+        >>> opreg.ops.softmax(torch.zeros(2, 4), torch.tensor([1, 0, 1, 1]), causal=True)
+        tensor([[0.5000, 0.0000, 0.5000, 0.0000],
+                [0.3333, 0.0000, 0.3333, 0.3333]])
+    """
+    return fallback.softmax(x, mask, bias, scale, causal)
+
+
+softmax.register("torch")(Planner(lambda call: fallback.eager_softmax, fills_outputs=False))

@@ -1,0 +1,79 @@
+"""What is particular to softmax. The matrix covers the rest."""
+
+import itertools
+
+import pytest
+import torch
+
+import opreg
+from opreg.samples import Make
+from opreg.samples.softmax import mask_of, reference
+from opreg.testing import assert_close
+
+pytestmark = pytest.mark.inference_ops
+
+
+def with_gradients(function, grad, x, mask, *biases, **options):
+    leaves = [tensor.detach().requires_grad_() for tensor in (x, *biases)]
+    y = function(leaves[0], mask, leaves[1:], **options)
+    return [y, *torch.autograd.grad(y, leaves, grad.to(y.dtype))]
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.float32, 1e-6), (torch.float16, 2e-4), (torch.bfloat16, 1e-3)], ids=str
+)
+def test_fastfold_check(dtype, limit, backend, device):
+    op, make = opreg.get_op("softmax", backend=backend), Make(device, dtype)
+    cases = list(itertools.product((31, 32, 128, 129, 256, 259, 512, 700, 1024), ((3, 1), (3, 2), (1,), (2,))))
+    if device.type != "cuda":
+        cases = cases[:16] if backend == "torch" else cases[2:3]
+    for n, batch in cases:
+        x, grad, bias = (
+            make.uniform(*batch, 8, 4, n, n),
+            make.uniform(*batch, 8, 4, n, n),
+            make.uniform(*batch, 1, 4, n, n),
+        )
+        mask = mask_of(*batch, 8, 1, 1, n)(make)
+        actual = with_gradients(op, grad, x, mask, bias)
+        expected = with_gradients(reference, grad, x.double(), mask, bias.double())
+        errors = [(mine - exact).abs().max().item() for mine, exact in zip(actual, expected)]
+        assert max(errors) <= limit and not any(mine.isnan().any() for mine in actual), (n, batch, errors)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def test_every_width(backend, device):
+    op, make = opreg.get_op("softmax", backend=backend), Make(device, torch.float32)
+    for width in [*range(1, 41), 1536, 2560] if device.type == "cuda" else (1, 2, 17, 40):
+        x, grad, bias = make.normal(6, width), make.normal(6, width), make.normal(width)
+        expected = with_gradients(reference, grad, x.double(), None, bias.double())
+        assert_close(with_gradients(op, grad, x, None, bias), expected, x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_huge_bias_over_a_whole_row_is_still_a_softmax(dtype, backend, device):
+    op, make = opreg.get_op("softmax", backend=backend), Make(device, dtype)
+    x, grad = make.normal(2, 3, 40)
+    lowest = torch.finfo(dtype).min
+    bias = torch.tensor([[max(-1e5, lowest)], [max(-1e9, lowest)], [lowest]], dtype=dtype, device=device).repeat(1, 40)
+    # The sum is a float32, and loses what float32 loses.
+    expected = with_gradients(lambda x, _, biases: (x.float() + biases[0].float()).softmax(-1), grad, x, None, bias)
+    assert_close(with_gradients(op, grad, x, None, bias), [tensor.double() for tensor in expected], dtype)
+
+
+def test_everything_masked_gives_zeros_and_an_unmasked_nan_stays_in_its_row(backend, device):
+    op, make = opreg.get_op("softmax", backend=backend), Make(device, torch.bfloat16)
+    x, grad = make.normal(2, 3, 50)
+    nothing = torch.zeros(50, dtype=torch.bool, device=device)
+    assert not any(tensor.any() for tensor in with_gradients(op, grad, x * torch.nan, nothing, make.normal(50)))
+    x[1, 7] = torch.nan
+    assert op(x).isnan().all(-1).tolist() == [False, True, False]
+
+
+def test_a_bias_that_is_constant_along_a_row_has_no_gradient(backend, device):
+    op, make = opreg.get_op("softmax", backend=backend), Make(device, torch.float32)
+    x, grad = make.normal(2, 4, 3, 50)
+    *_, per_row, scalar = with_gradients(op, grad, x, None, make.normal(3, 1), make.normal())
+    assert (per_row.shape, scalar.shape) == ((3, 1), ())
+    assert per_row.abs().max() < 1e-6 > scalar.abs()
