@@ -99,3 +99,5 @@ def test_dividers_are_exact():
         assert -(2**63) <= magic < 0
         for n in (0, size - 1, size, 2**63 - 1, (2**63 - 1) // size * size - 1, rng.getrandbits(63)):
             assert 2 * n * (magic % 2**64) >> 64 >> shift == n // size
+        for n in (size - 1, size, 2**31 - 1, (2**31 - 1) // size * size - 1) if size < 2**31 else ():
+            assert 2 * n * (magic % 2**64 + 2**32 - 1 >> 32) >> 32 >> shift == n // size

@@ -25,6 +25,12 @@ class Matrices(NamedTuple):
     # For a, b and the result, in that order: the strides along (m, k), (n, k) and (m, n).
     steps: tuple[tuple[int, ...], ...]
 
+    def index_dtype(self) -> torch.dtype:
+        """int32 if it holds every offset, a tile's excess included, and the number of results."""
+        lengths = (self.m, self.k), (self.n, self.k), (self.m, self.n)
+        reach = max([(x + 128) * steps[0] + (y + 128) * steps[1] for (x, y), steps in zip(lengths, self.steps)])
+        return self.batches.index_dtype(max(reach, self.batches.count * self.m * self.n, self.k))
+
 
 @dataclass
 class Matmul(Form):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd, prod
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,11 @@ class Rows(NamedTuple):
     sizes: tuple[int, ...]  # the rows' dimensions, outermost first. There is at least one
     tensors: tuple[Any, ...]
     strides: tuple[tuple[int, ...], ...]  # for each tensor: its first element, a stride for each size, its step
+
+    def index_dtype(self, reach: int = 0) -> torch.dtype:
+        """int32 if it holds every row's number and offset, with `reach` more elements and room for a block's excess."""
+        furthest = max(self.count, *[sum(map(mul, strides, (1, *self.sizes, self.width))) for strides in self.strides])
+        return torch.int32 if furthest + reach < 1 << 30 else torch.int64
 
     def run(self, dtype: torch.dtype) -> int:
         """The most elements, up to 16 bytes of `dtype`, that divide a row evenly."""

@@ -57,20 +57,7 @@ class Softmax(Form):
         """x, the mask and two biases; y; and a walk whose offset is the query's number."""
         query = Outline((self.queries, 1)[-self.x.ndim :], (1, 0)[-self.x.ndim :]) if self.causal else None
         tensors = (self.x, self.mask, *(*self.biases, None, None)[:2], self.outputs[0], query)
-        order = self.outputs[0].order
-        if SHARED_INNERMOST and self.biases and self.x.ndim > 2:
-            bias = max(self.biases, key=Tensor.numel)
-            if bias.ndim > 1 and bias.shape[-2] > 1:
-                order = _summed_innermost(order, self.x.shape, (1,) * (self.x.ndim - bias.ndim) + tuple(bias.shape))
-        return fold(self.x.shape, order, [(tensor, 0) for tensor in tensors])
-
-
-SHARED_INNERMOST = False
-
-
-def _summed_innermost(order: Any, shape: Sequence[int], kept: Sequence[int]) -> list[int]:
-    leading = range(len(shape) - 1)
-    return [*[d for d in leading if kept[d] == shape[d]], *[d for d in leading if kept[d] != shape[d]], len(shape) - 1]
+        return fold(self.x.shape, self.outputs[0].order, [(tensor, 0) for tensor in tensors])
 
 
 @dataclass
@@ -90,9 +77,11 @@ class SoftmaxBackward(Form):
     def rows(self) -> Rows:
         """y and its gradient; dx, and the bias's gradient if that needs no sums. Each group's rows are consecutive."""
         dx, d_bias = self.outputs
-        order = _summed_innermost(None, self.y.shape, d_bias.shape) if self.groups else dx.order
+        shape, order = self.y.shape, dx.order
+        if self.groups:
+            order = (*sorted(range(len(shape) - 1), key=lambda dim: d_bias.shape[dim] != shape[dim]), len(shape) - 1)
         tensors = (self.y, self.grad, dx, None if self.groups else d_bias)
-        return fold(self.y.shape, order, [(tensor, 0) for tensor in tensors])
+        return fold(shape, order, [(tensor, 0) for tensor in tensors])
 
 
 def softmax(x: Any, mask: Any, bias: Any, scale: Any, causal: Any) -> Softmax:

@@ -37,12 +37,20 @@ def schedule(form: Matmul, gpu: Gpu) -> list[Launch]:
     tile = _tile(seen, gpu) if dtype != torch.float32 and gpu.arch >= 80 else None
     if tile is None:
         constants = {"Operand": Slot(dtype), "RANK": len(batches.sizes), "TF32": form.allows_tf32()}
+        constants |= {"Index": seen.index_dtype(), "IN_FLIGHT": 4 if k <= 4 else 8 if k <= 8 else 16}
         results = batches.count * m * n
         integers = (*fields(batches), *steps, k, results, divider(m), divider(n))
         return [Launch("matmul_dots", constants, ceil_div(results, 128), (128, 1), batches.tensors, integers)]
 
     (a_along_k, a_run), (b_along_k, b_run), (_, out_run) = (reading(seen, i) for i in range(3))
-    constants = {"T": dtype, "RANK": len(batches.sizes), "TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+    constants = {
+        "T": dtype,
+        "Index": seen.index_dtype(),
+        "RANK": len(batches.sizes),
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "TILE_K": tile.k,
+    }
     constants |= {"WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n, "A_ALONG_K": a_along_k, "B_ALONG_K": b_along_k}
     constants |= {"A_RUN": _CLASS[a_run], "B_RUN": _CLASS[b_run], "OUT_RUN": _CLASS[out_run]}
     tiles_m, tiles_n = ceil_div(m, tile.m), ceil_div(n, tile.n)
@@ -51,6 +59,6 @@ def schedule(form: Matmul, gpu: Gpu) -> list[Launch]:
     return [Launch("matmul_tiles", constants, batches.count * tiles_m * tiles_n, threads, batches.tensors, integers)]
 
 
-_CLASS = {1: 1, 2: 2, 4: 2, 8: 8}  # of runs: one fewer, for fewer variants
+_CLASS = {0: 1, 1: 1, 2: 2, 4: 2, 8: 8}  # of runs: one fewer, for fewer variants
 
 register([matmul], schedule)

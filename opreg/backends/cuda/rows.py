@@ -14,6 +14,7 @@ from opreg.contract import Blank
 from opreg.forms.rows import Rows
 
 MOST_IN_CLUSTER = 8  # blocks; more are not portable
+SHARE_FOR_CLUSTERS = 0.9
 SMALLEST_TEAM = 4
 NARROW = 512  # below this width, runs are 16 bytes or one element, so that a growing row needs few variants
 NARROW_RUNS = 8
@@ -24,7 +25,7 @@ _NO_OPERAND = Slot(None)
 
 def slots(names: Sequence[str], rows: Rows, run: int) -> dict[str, Any]:
     """The constants of tensors.cuh, and a slot of each name."""
-    constants: dict[str, Any] = {"RANK": len(rows.sizes), "N": run}
+    constants: dict[str, Any] = {"RANK": len(rows.sizes), "N": run, "Index": rows.index_dtype()}
     for name, tensor, strides in zip(names, rows.tensors, rows.strides):
         constants[name] = _NO_OPERAND if tensor is None else Slot(tensor.dtype, is_packed(run, (tensor, strides)))
     return constants
@@ -74,14 +75,23 @@ class Team(NamedTuple):
         threads = ceil_div(needed, step) * step
         return Team(run, runs, threads, cluster, max(1, limits.block // threads) if cluster == 1 else 1, False)
 
-    def constants(self) -> dict[str, Any]:
-        return {
-            "RUNS": self.runs,
-            "TEAM": self.threads,
-            "CLUSTER": self.cluster,
-            "ROWS": self.rows,
-            "STREAMED": self.streamed,
-        }
+    def resident(self, threads: int) -> int:
+        """The blocks that make up `threads` on one multiprocessor."""
+        return max(1, threads // (self.threads * self.rows))
+
+    def parts(self, rows: int, gpu: Gpu, resident: int) -> int:
+        """For blocks that stay and take turns: as few as finish in the fewest turns that the GPU allows."""
+        # Large clusters cannot use every multiprocessor, and one that had to wait for a place would double the time.
+        at_once = int(gpu.multiprocessors * resident * (SHARE_FOR_CLUSTERS if self.cluster > 2 else 1)) // self.cluster
+        turns = ceil_div(rows, max(1, at_once) * self.rows)
+        return ceil_div(rows, max(1, turns) * self.rows)
+
+    def launch(self, kernel: str, constants: dict[str, Any], resident: int, parts: int, *arguments: Any) -> Launch:
+        """`parts` blocks, or clusters, of a kernel on team.cuh. `arguments` are live, integers and floats."""
+        constants |= {"RUNS": self.runs, "TEAM": self.threads, "CLUSTER": self.cluster, "ROWS": self.rows}
+        constants |= {"STREAMED": self.streamed, "RESIDENT": resident}
+        launch = Launch(kernel, constants, parts * self.cluster, (self.threads, self.rows), *arguments)
+        return launch._replace(cluster=self.cluster) if self.cluster > 1 else launch
 
 
 def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:

@@ -12,33 +12,35 @@ from opreg.forms.rows import Rows
 from opreg.forms.softmax import Softmax, SoftmaxBackward
 from opreg.ops.softmax import softmax, softmax_backward
 
-# Widths vary from call to call here, so teams come in few sizes.
-USUAL = Limits(elements=16, team=256, most_elements=32, block=128, sizes=2)
-WIDE = (512, 1024)  # larger teams, for rows that a cluster of the usual ones cannot hold
+# Widths vary from call to call here, so teams come in few sizes. The first of these that holds a row is used: small
+# blocks overlap one another's loads and arithmetic, which one large block cannot.
+LIMITS = (
+    Limits(elements=16, team=256, most_elements=32, block=256, sizes=2),
+    Limits(elements=16, team=512, most_elements=32, block=256, sizes=2),
+    Limits(elements=16, team=1024, most_elements=32, block=256, sizes=4),
+)
 THREADS = 1024  # that a multiprocessor should have registers for
+CLUSTER_BACKWARD_THREADS = 768
 SUM_BLOCKS_PER_MULTIPROCESSOR = 8
-SUM_BLOCK = 128
-AHEAD = True
 
 
 def _team(rows: Rows, dtype: torch.dtype, gpu: Gpu) -> Team:
-    """Small blocks in a cluster overlap one another's loads and arithmetic, which one large block cannot."""
-    teams = (Team.of(rows, dtype, gpu, USUAL._replace(team=threads)) for threads in (USUAL.team, *WIDE))
-    return next((team for team in teams if not team.streamed), None) or Team.of(
-        rows, dtype, gpu, USUAL._replace(team=1024)
-    )
+    for limits in LIMITS:
+        if not (team := Team.of(rows, dtype, gpu, limits)).streamed:
+            break
+    return team
 
 
 def forward(form: Softmax, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
     team = _team(rows, form.x.dtype, gpu)
-    constants = slots(("X", "Mask", "Bias0", "Bias1", "Y"), rows, team.run) | team.constants()
-    constants |= {"CAUSAL": form.causal, "RESIDENT": max(1, THREADS // (team.threads * team.rows))}
-    blocks = ceil_div(rows.count, team.rows) * team.cluster if rows.width else 0
-    integers, threads = (*fields(rows), rows.width - form.queries + 1), (team.threads, team.rows)
+    resident = team.resident(THREADS)
+    parts = team.parts(rows.count, gpu, resident) if team.cluster > 1 else ceil_div(rows.count, team.rows)
+    constants = slots(("X", "Mask", "Bias0", "Bias1", "Y"), rows, team.run) | {"CAUSAL": form.causal}
+    integers = (*fields(rows), rows.width - form.queries + 1, parts)
     return [
-        Launch(
-            "softmax_forward", constants, blocks, threads, rows.tensors, integers, (form.scale,), cluster=team.cluster
+        team.launch(
+            "softmax_forward", constants, resident, parts if rows.width else 0, rows.tensors, integers, (form.scale,)
         )
     ]
 
@@ -47,26 +49,19 @@ def backward(form: SoftmaxBackward, gpu: Gpu) -> list[Launch]:
     rows, d_bias, groups = form.rows(), form.outputs[1], form.groups
     team = _team(rows, form.y.dtype, gpu)
     group_rows, sums = rows.count // max(groups, 1), None
-    parts = ceil_div(group_rows, team.rows)
+    resident = team.resident(CLUSTER_BACKWARD_THREADS if team.cluster > 1 else THREADS)
+    parts = team.parts(rows.count, gpu, resident) if team.cluster > 1 else ceil_div(rows.count, team.rows)
     if groups:
-        if team.cluster == 1 and not team.streamed:
-            team = team._replace(
-                rows=max(ceil_div(32, team.threads), min(SUM_BLOCK // team.threads, ceil_pow2(group_rows)))
-            )
-        parts = min(
-            ceil_div(group_rows, team.rows),
-            ceil_div(gpu.multiprocessors * SUM_BLOCKS_PER_MULTIPROCESSOR, groups * team.cluster),
-        )
-        direct = parts == 1 and not team.streamed
-        sums = d_bias if direct else Blank((parts, groups * rows.width), torch.float32)
+        # No more teams than a group has rows, in whole warps. The sums take as many registers as the row.
+        team = team._replace(rows=max(ceil_div(32, team.threads), min(team.rows, ceil_pow2(group_rows))))
+        resident = team.resident(THREADS // 2 if team.runs * team.run > 16 else THREADS)
+        enough = ceil_div(gpu.multiprocessors * SUM_BLOCKS_PER_MULTIPROCESSOR, groups * team.cluster)
+        parts = min(ceil_div(group_rows, team.rows), enough)
+        sums = d_bias if parts == 1 and not team.streamed else Blank((parts, groups * rows.width), torch.float32)
 
-    constants = slots(("Y", "Grad", "Dx", "DScores"), rows, team.run) | team.constants()
-    resident = THREADS // (2 if groups and team.runs * team.run > 16 else 1) // (team.threads * team.rows)
-    constants |= {"Sums": Slot(sums and sums.dtype), "RESIDENT": max(1, resident), "AHEAD": AHEAD}
-    blocks = parts * max(groups, 1) * team.cluster if rows.width else 0
-    integers, threads = (*fields(rows), divider(groups), group_rows, parts), (team.threads, team.rows)
-    live = (sums, *rows.tensors)
-    launch = Launch("softmax_backward", constants, blocks, threads, live, integers, (form.scale,), cluster=team.cluster)
+    constants = slots(("Y", "Grad", "Dx", "DScores"), rows, team.run) | {"Sums": Slot(sums and sums.dtype)}
+    teams, integers = parts * max(groups, 1) if rows.width else 0, (*fields(rows), divider(groups), group_rows, parts)
+    launch = team.launch("softmax_backward", constants, resident, teams, (sums, *rows.tensors), integers, (form.scale,))
     return [launch] if sums is None or sums is d_bias else [launch, column_sums(sums, d_bias, None)]
 
 

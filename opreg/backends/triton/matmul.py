@@ -21,13 +21,14 @@ def _tile(
     base: tensor, start: tensor, steps: tl.tuple, first: tensor, second: tensor, lengths: tl.tuple, READING: constexpr
 ) -> tl.tuple:
     """Pointers to the elements (first, second) of a matrix, and which of them are inside it."""
-    RUN: constexpr = READING[1] if READING[1] > 1 else 0
+    RUN: constexpr = READING[1]
+    FACTOR: constexpr = RUN if RUN > 0 else 1
     if READING[0]:
         pointers = locate(base, start + first * steps[0], second, steps[1], RUN)
-        inside = (first < lengths[0]) & (second < multiple(lengths[1], READING[1]))
+        inside = (first < lengths[0]) & (second < multiple(lengths[1], FACTOR))
     else:
         pointers = locate(base, start + second * steps[1], first, steps[0], RUN)
-        inside = (first < multiple(lengths[0], READING[1])) & (second < lengths[1])
+        inside = (first < multiple(lengths[0], FACTOR)) & (second < lengths[1])
     return pointers, inside
 
 

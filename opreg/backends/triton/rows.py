@@ -71,7 +71,8 @@ def add_to(sums: tensor, terms: tensor, tile: tl.tuple, fresh: tensor) -> None:
 def whole_rows(width: int, widest: int) -> tuple[dict[str, int], int]:
     """The constants ROWS, COLUMNS and STREAMED of a tile that holds whole rows if it can, and the number of warps."""
     columns = max(ceil_pow2(width), 32) if width <= widest else 4096
-    height = max(1, SMALLEST_TILE // columns)
+    # Without long runs a row would spread over all warps, and each would work out every row's offsets. One warp does.
+    height = max(1, (SMALLEST_TILE if width % 8 == 0 else ELEMENTS_PER_WARP) // columns)
     return {"ROWS": height, "COLUMNS": columns, "STREAMED": width > widest}, min(
         height * columns // ELEMENTS_PER_WARP, 16
     )

@@ -5,6 +5,7 @@
 // loads at once.
 
 constexpr int RANK = 1, N = 1;
+using Index = i64;
 #include "tensors.cuh"
 
 struct Args {

@@ -89,17 +89,19 @@ template <bool PACKED, class T, int N> void store(T* row, i64 at, i64 step, cons
   }
 }
 
-// Division by a size that the host knows, exact below 2^63. It takes about a tenth of the instructions of `/`, so
-// one kernel with 64-bit indices serves tensors of any size.
+// Division by a size that the host knows, exact for any index that is not negative. It takes about a tenth of the
+// instructions of `/`.
 struct Divider {
   i64 size;
   u64 magic;
   i64 shift;
 
-  // Replaces `index` by the quotient, and returns the remainder.
-  i64 peel(i64& index) const {
-    const i64 quotient = __umul64hi(2 * u64(index), magic) >> shift;
-    const i64 remainder = index - quotient * size;
+  // Replaces `index`, an int or an i64, by the quotient, and returns the remainder.
+  template <class I> I peel(I& index) const {
+    I quotient;
+    if constexpr (sizeof(I) == 8) quotient = __umul64hi(2 * u64(index), magic) >> shift;
+    else quotient = __umulhi(2 * u32(index), (magic + 0xffffffffu) >> 32) >> shift;
+    const I remainder = index - quotient * I(size);
     index = quotient;
     return remainder;
   }

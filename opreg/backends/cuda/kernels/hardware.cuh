@@ -41,11 +41,15 @@ inline u32 round_two(bfloat16, float low, float high) {
 #endif
 }
 
-// A kernel that is launched early overlaps its start, and its index arithmetic, with the end of the kernel before
-// it. It must come here before it touches global memory. The next kernel may then start early in turn.
-inline void await_inputs() {
+// A kernel is launched early, so that its start and its index arithmetic overlap the end of the kernel before it. It
+// must come here before it touches global memory. The next kernel may then start early in turn.
+//
+// The compiler would put that arithmetic after the wait. So the wait is made to depend on the `addresses` that it
+// yields, by a test that always passes: that they are not all null.
+template <class... T> void await_inputs(const T*... addresses) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  const u64 any = (u64(addresses) | ... | (sizeof...(T) == 0));
+  asm volatile("{ .reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait; }" ::"l"(any) : "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -1,11 +1,9 @@
 // Batched matmul with one thread for each result. For tiny matrices, where latency is all, and for float32.
 //
-// Constants: the slot Operand; RANK; TF32, to round the operands as tensor cores would.
+// Constants: the slot Operand; RANK, Index; IN_FLIGHT, the terms that a thread loads at once; TF32, to round the operands as tensor cores would.
 
 constexpr int N = 1;
 #include "tensors.cuh"
-
-constexpr int IN_FLIGHT = 8;
 
 struct Args {
   Tensors<3> batches;
@@ -18,24 +16,26 @@ inline float operand(float value) {
 }
 
 KERNEL(128) matmul_dots(const __grid_constant__ Args args) {
-  i64 batch = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (batch >= args.results) return;
-  const i64 n = args.n.peel(batch), m = args.m.peel(batch);
+  const i64 result = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (result >= args.results) return;
+  Index batch = result;
+  const Index n = args.n.peel(batch), m = args.m.peel(batch), depth = args.k;
   const Place place = args.batches.place(batch);
-  const auto a = args.batches.row<Operand>(0, place), b = args.batches.row<Operand>(1, place);
+  const auto* a = args.batches.row<Operand>(0, place).start + m * Index(args.a_m);
+  const auto* b = args.batches.row<Operand>(1, place).start + n * Index(args.b_n);
+  const auto out = args.batches.row<Operand>(2, place);
 
-  await_inputs();
+  await_inputs(a, b, out.start);
   float sum[1] = {};
-  for (i64 start = 0; start < args.k; start += IN_FLIGHT) {
+  for (Index start = 0; start < depth; start += IN_FLIGHT) {
     RunOf<Operand> left[IN_FLIGHT], right[IN_FLIGHT];
     UNROLLED(i, IN_FLIGHT) {
-      const i64 k = start + i;
-      left[i] = a.load({m * args.a_m + k * args.a_k, k < args.k});
-      right[i] = b.load({n * args.b_n + k * args.b_k, k < args.k});
+      left[i] = load<1, true>(a, (start + i) * Index(args.a_k), 1, start + i < depth);
+      right[i] = load<1, true>(b, (start + i) * Index(args.b_k), 1, start + i < depth);
     }
     float part = 0.f;  // short chains lose fewer bits than one long one
     UNROLLED(i, IN_FLIGHT) part = fmaf(operand(left[i][0]), operand(right[i][0]), part);
     sum[0] += part;
   }
-  args.batches.row<Operand>(2, place).store({m * args.out_m + n * args.out_n, true}, sum);
+  out.store({m * Index(args.out_m) + n * Index(args.out_n), true}, sum);
 }

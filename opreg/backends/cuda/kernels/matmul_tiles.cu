@@ -4,7 +4,7 @@
 // warp reads along whichever dimension is contiguous, in runs as long as the alignment allows, and the next tile waits
 // in registers while this one is multiplied. The result leaves through shared memory, so its stores are coalesced too.
 //
-// Constants: T; RANK; TILE_M, TILE_N, TILE_K; WARPS_M, WARPS_N; A_RUN, B_RUN, OUT_RUN; A_ALONG_K and B_ALONG_K, which
+// Constants: T; RANK, Index; TILE_M, TILE_N, TILE_K; WARPS_M, WARPS_N; A_RUN, B_RUN, OUT_RUN; A_ALONG_K and B_ALONG_K, which
 // say that K is the operand's contiguous dimension.
 
 constexpr int N = 1;
@@ -24,10 +24,10 @@ template <int LINES, int LENGTH, int RUN> struct Cover {
   struct alignas(16) Shared { u16 at[LINES][LENGTH + 8]; };  // the padding spreads ldmatrix over all banks
 
   // Calls `body(turn, offset in global memory, whether that is inside the matrix, place in shared memory)`.
-  template <class Body> static void each(Shared& tile, i64 lines, i64 length, i64 line_step, i64 step, Body body) {
+  template <class Body> static void each(Shared& tile, Index lines, Index length, Index line_step, Index step, Body body) {
     const int line = threadIdx.x / LANES, along = threadIdx.x % LANES * RUN;
-    const int room = along < length ? min(lines, i64(LINES)) - line : 0;
-    i64 offset = line * line_step + along * step;
+    const int room = along < length ? min(lines, Index(LINES)) - line : 0;
+    Index offset = line * line_step + along * step;
     UNROLLED(turn, TURNS) {
       if (LINES % AT_ONCE == 0 || line < LINES) body(turn, offset, turn * AT_ONCE < room, &tile.at[line + turn * AT_ONCE][along]);
       offset += AT_ONCE * line_step;
@@ -43,22 +43,22 @@ template <int SIDE, int RUN, bool ALONG_K> struct Operand : Cover<ALONG_K ? SIDE
   using Shared = typename Operand::Shared;
   Shared& tile;
   const T* start;
-  i64 side, side_step, k_step;
+  Index side, side_step, k_step;
   Run<T, RUN> runs[Operand::TURNS];
 
-  template <class Body> void each(i64 k, Body body) {
+  template <class Body> void each(Index k, Body body) {
     if constexpr (ALONG_K) Operand::Cover::each(tile, side, k, side_step, k_step, body);
     else Operand::Cover::each(tile, k, side, k_step, side_step, body);
   }
 
   // `k` is what is left of K. Elements past it, or past the matrix's side, are zeros.
-  void fetch(i64 k) {
-    each(k, [&](int turn, i64 offset, bool live, u16*) { runs[turn] = load<RUN, true>(start, offset, 1, live); });
+  void fetch(Index k) {
+    each(k, [&](int turn, Index offset, bool live, u16*) { runs[turn] = load<RUN, true>(start, offset, 1, live); });
     start += TILE_K * k_step;
   }
 
   void stage() {
-    each(0, [&](int turn, i64, bool, u16* place) {
+    each(0, [&](int turn, Index, bool, u16* place) {
       Words<RUN> words;
       UNROLLED(i, (RUN + 1) / 2) words.at[i] = runs[turn].words[i];
       *reinterpret_cast<Words<RUN>*>(place) = words;
@@ -84,20 +84,21 @@ union Tiles {
 
 KERNEL(THREADS) matmul_tiles(const __grid_constant__ Args args) {
   constexpr int PIECES_M = TILE_M / WARPS_M / 16, PIECES_N = TILE_N / WARPS_N / 16;
-  i64 batch = blockIdx.x;
-  const i64 n = args.tiles_n.peel(batch) * TILE_N, m = args.tiles_m.peel(batch) * TILE_M;
+  Index batch = blockIdx.x;
+  const Index n = args.tiles_n.peel(batch) * TILE_N, m = args.tiles_m.peel(batch) * TILE_M;
   const Place place = args.batches.place(batch);
   auto matrix = [&](int i) { return args.batches.row<Slot<T, true>>(i, place).start; };
   Tiles& tiles = shared<Tiles>();
-  A a{{}, tiles.in.a, matrix(0) + m * args.a_m, args.m - m, args.a_m, args.a_k};
-  B b{{}, tiles.in.b, matrix(1) + n * args.b_n, args.n - n, args.b_n, args.b_k};
+  A a{{}, tiles.in.a, matrix(0) + m * args.a_m, Index(args.m - m), Index(args.a_m), Index(args.a_k)};
+  B b{{}, tiles.in.b, matrix(1) + n * args.b_n, Index(args.n - n), Index(args.b_n), Index(args.b_k)};
+  T* out = matrix(2) + m * args.out_m + n * args.out_n;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int warp_m = warp / WARPS_N * PIECES_M * 16, warp_n = warp % WARPS_N * PIECES_N * 16;
   float sums[PIECES_M][2 * PIECES_N][4] = {};
 
-  await_inputs();
+  await_inputs(a.start, b.start, out);
   a.fetch(args.k), b.fetch(args.k);
-  for (i64 left = args.k; left > 0; left -= TILE_K) {
+  for (Index left = args.k; left > 0; left -= TILE_K) {
     a.stage(), b.stage();
     __syncthreads();
     if (left > TILE_K) a.fetch(left - TILE_K), b.fetch(left - TILE_K);
@@ -117,8 +118,7 @@ KERNEL(THREADS) matmul_tiles(const __grid_constant__ Args args) {
     *reinterpret_cast<u32*>(pair) = round_two(T{}, sums[i][j][2 * lower], sums[i][j][2 * lower + 1]);
   }
   __syncthreads();
-  T* out = matrix(2) + m * args.out_m + n * args.out_n;
-  Out::each(tiles.out, args.m - m, args.n - n, args.out_m, args.out_n, [&](int, i64 offset, bool live, u16* place) {
+  Out::each(tiles.out, args.m - m, args.n - n, args.out_m, args.out_n, [&](int, Index offset, bool live, u16* place) {
     const auto words = *reinterpret_cast<const Words<OUT_RUN>*>(place);
     Run<T, OUT_RUN> run;
     UNROLLED(i, (OUT_RUN + 1) / 2) run.words[i] = words.at[i];

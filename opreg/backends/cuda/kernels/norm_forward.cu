@@ -43,7 +43,7 @@ KERNEL(THREADS, RESIDENT) norm_forward(const __grid_constant__ Args args) {
   RunOf<Bias> biases[RUNS];
   auto load_parameters = [&](int u, Column at) { weights[u] = weight.load(at), biases[u] = bias.load(at); };
 
-  await_inputs();
+  await_rows(x, residual, weight, bias, y, total);
   const bool live = row < tensors.rows;
   const Column start = {0, live && CENTERED && FIRST_RUN_WILL_DO};
   const auto first_x = x.load(start);

@@ -75,7 +75,7 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     const auto e = tensors.row<In4>(4, place);
     const auto out0 = tensors.row<Out0>(5, place);
     const auto out1 = tensors.row<Out1>(6, place);
-    await_inputs();
+    await_rows(a, b, c, d, e, out0, out1);
     UNROLLED(u, RUNS) {
       const Column at = column(u);
       in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};

@@ -29,20 +29,19 @@ struct Args {
 constexpr bool PAIRS_IN_RUN = INTERLEAVED && N > 1;
 
 // The table's entries for the channels of a thread's two runs.
-inline void load_table(const Table* row, i64 step, const i64 (&at)[2], float (&entries)[2][N]) {
-  if constexpr (PER_CHANNEL || PAIRS_IN_RUN) {
-    constexpr int SHARE = PER_CHANNEL || N == 1 ? 1 : 2;
-    UNROLLED(r, 2) {
-      const auto run = load<N / SHARE, TABLE_PACKED>(row, at[r] / SHARE, step);
-      UNROLLED(i, N) entries[r][i] = run[i / SHARE];
-    }
-  } else {
-    const auto run = load<N, TABLE_PACKED>(row, INTERLEAVED ? at[0] / 2 : at[0], step);
-    UNROLLED(i, N) entries[0][i] = entries[1][i] = run[i];
-  }
-}
+struct Entries {
+  static constexpr bool TWO_RUNS = PER_CHANNEL || PAIRS_IN_RUN;
+  static constexpr int SHARE = PAIRS_IN_RUN && !PER_CHANNEL ? 2 : 1;  // channels to an entry, within a run
+  Run<Table, N / SHARE> runs[1 + TWO_RUNS];
 
-KERNEL(64) rotary(const __grid_constant__ Args args) {
+  Entries(const Table* row, i64 step, const i64 (&at)[2], bool live) {
+    UNROLLED(r, 1 + TWO_RUNS) runs[r] = load<N / SHARE, TABLE_PACKED>(row, at[r] / (INTERLEAVED && !PER_CHANNEL ? 2 : 1), step, live);
+  }
+  float operator()(int r, int i) const { return runs[r * TWO_RUNS][i / SHARE]; }
+};
+
+// Naming a number of blocks stops the compiler from saving registers by putting loads after arithmetic.
+KERNEL(64, 8) rotary(const __grid_constant__ Args args) {
   i64 b = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   if (b >= args.total_groups) return;
   const i64 group = args.groups.peel(b), s = args.tokens.peel(b);
@@ -53,11 +52,16 @@ KERNEL(64) rotary(const __grid_constant__ Args args) {
   const T* x = args.x[which] + from.at(b, s, head);
   T* y = args.y[which] + to.at(b, s, head);
 
-  await_inputs();
-  i64 row = s * args.token_step + args.offset;
+  const i64 row = s * args.token_step + args.offset;
+  const Table* cos_row = args.cos + args.cos_strides.at(b, row, head);
+  const Table* sin_row = args.sin + args.sin_strides.at(b, row, head);
+  const Index* index = INDEXED ? args.index + b * args.index_batch + s * args.index_token : nullptr;
+
+  await_inputs(x, y, cos_row, sin_row, index);
   if constexpr (INDEXED) {
-    row += args.index[b * args.index_batch + s * args.index_token];
-    assert(u64(row) < u64(args.table_rows) && "rotary_emb: a position is outside the table");
+    const i64 further = *index;
+    assert(u64(row + further) < u64(args.table_rows) && "rotary_emb: a position is outside the table");
+    cos_row += further * args.cos_strides.token, sin_row += further * args.sin_strides.token;
   }
 
   // Past the rotary width, the two runs of a slot lie in the two halves of the channels that are left.
@@ -70,17 +74,16 @@ KERNEL(64) rotary(const __grid_constant__ Args args) {
 
     Run<T, N> runs[HEADS][2];
     UNROLLED(h, HEADS) UNROLLED(r, 2) runs[h][r] = load<N, X_PACKED>(x + h * from.head, at[r], from.channel, h < heads);
+    const Entries cos(cos_row, args.cos_strides.channel, at, rotates);
+    const Entries sin(sin_row, args.sin_strides.channel, at, rotates);
     if (rotates) {
-      float cos[2][N], sin[2][N];
-      load_table(args.cos + args.cos_strides.at(b, row, head), args.cos_strides.channel, at, cos);
-      load_table(args.sin + args.sin_strides.at(b, row, head), args.sin_strides.channel, at, sin);
       UNROLLED(h, HEADS) {
         float results[2][N];
         UNROLLED(r, 2) UNROLLED(i, N) {
           const int other_r = PAIRS_IN_RUN ? r : 1 - r, other_i = PAIRS_IN_RUN ? i ^ 1 : i;
           const bool first = (PAIRS_IN_RUN ? i % 2 : r) == 0;
-          const float cross = runs[h][other_r][other_i] * (TRANSPOSED ? sin[other_r][other_i] : sin[r][i]);
-          results[r][i] = fmaf(runs[h][r][i], cos[r][i], first != TRANSPOSED ? -cross : cross);
+          const float cross = runs[h][other_r][other_i] * (TRANSPOSED ? sin(other_r, other_i) : sin(r, i));
+          results[r][i] = fmaf(runs[h][r][i], cos(r, i), first != TRANSPOSED ? -cross : cross);
         }
         UNROLLED(r, 2) runs[h][r] = rounded<T>(results[r]);
       }

@@ -8,6 +8,9 @@
 
 #include "team.cuh"
 
+// Whether a block has more than one turn. A cluster is slow to start, so it stays even without sums.
+constexpr bool STAYS = Sums::present || CLUSTER > 1;
+
 struct Args {
   Sums::type* sums;  // [parts, groups, width]
   Tensors<4> tensors;
@@ -34,7 +37,7 @@ KERNEL(THREADS, RESIDENT) softmax_backward(const __grid_constant__ Args args) {
     RunOf<Grad> grads[RUNS];
     auto load = [&] { team.each([&](int u, Column at) { ys[u] = y.load(at), grads[u] = grad.load(at); }); };
     team.begin(member < args.group_rows ? tensors.width : 0, load);
-    if (AHEAD && Sums::present && !STREAMED && member + stride < args.group_rows) {
+    if (STAYS && !STREAMED && member + stride < args.group_rows) {
       const Place next = tensors.place(row + stride);
       team.prefetch(tensors.row<Y>(0, next));
       team.prefetch(tensors.row<Grad>(1, next));
@@ -52,7 +55,7 @@ KERNEL(THREADS, RESIDENT) softmax_backward(const __grid_constant__ Args args) {
       tensors.row<Dx>(2, place).store(at, dx);
       tensors.row<DScores>(3, place).store(at, d_scores);
     });
-    if constexpr (!Sums::present) break;
+    if constexpr (!STAYS) break;
   }
   sums.store(tensors.width);
 }

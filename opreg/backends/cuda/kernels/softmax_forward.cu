@@ -8,12 +8,15 @@
 struct Args {
   Tensors<6> tensors;  // the offset of the last is the query's number
   i64 first_limit;     // the number of keys that query 0 sees
+  i64 parts;
   float scale;
 };
 
-KERNEL(THREADS, RESIDENT) softmax_forward(const __grid_constant__ Args args) {
+// Subtracts before it scales, because a bias may be the lowest float.
+inline float exp_below(float score, float peak) { return fast_exp2((score - peak) * 1.4426950408889634f); }
+
+inline void softmax_row(const Args& args, Team& team, i64 row) {
   const auto& tensors = args.tensors;
-  const i64 row = Team::part() * ROWS + threadIdx.y;
   const Place place = tensors.place(row);
   const auto x = tensors.row<X>(0, place);
   const auto mask = tensors.row<Mask>(1, place);
@@ -22,7 +25,6 @@ KERNEL(THREADS, RESIDENT) softmax_forward(const __grid_constant__ Args args) {
   const auto y = tensors.row<Y>(4, place);
   const i64 limit = args.first_limit + tensors.offset(5, place);
   const float minus_infinity = __uint_as_float(0xff800000u);
-  Team team;
 
   float scores[RUNS][N];
   auto load = [&] {
@@ -31,6 +33,7 @@ KERNEL(THREADS, RESIDENT) softmax_forward(const __grid_constant__ Args args) {
       at.live &= !CAUSAL || at.at < limit;
       in[u] = {x.load(at), mask.load(at), bias0.load(at), bias1.load(at)};
     });
+    if (CLUSTER > 1 && row + args.parts < tensors.rows) team.prefetch(tensors.row<X>(0, tensors.place(row + args.parts)));
     team.each([&](int u, Column at) {
       const int seen = CAUSAL ? max(min(limit - at.at, i64(N)), i64(0)) : N;
       UNROLLED(i, N) {
@@ -39,22 +42,38 @@ KERNEL(THREADS, RESIDENT) softmax_forward(const __grid_constant__ Args args) {
       }
     });
   };
-  await_inputs();
+  await_rows(x, mask, bias0, bias1, y);
   team.begin(row < tensors.rows ? tensors.width : 0, load);
 
-  // The peak stays finite, so a row with nothing left has terms of 0 and not NaN.
+  // Each warp works below its own peak, so the warps meet only once. A peak stays finite, so a row with nothing left
+  // has terms of 0 and not NaN.
   float peak[1] = {Max::NEUTRAL}, total[1] = {};
   team.pass(load, [&](int u, Column) { UNROLLED(i, N) peak[0] = fmaxf(peak[0], scores[u][i]); });
-  team.reduce(peak, Max{});
-  // Subtract before scaling: a bias may be the lowest float.
-  auto term = [&](float score) { return fast_exp2((score - peak[0]) * 1.4426950408889634f); };
-  team.pass(load, [&](int u, Column) { UNROLLED(i, N) total[0] += scores[u][i] = term(scores[u][i]); });
-  team.reduce(total);
+  team.within_warp(peak, Max{});
+  team.pass(load, [&](int u, Column) { UNROLLED(i, N) total[0] += scores[u][i] = exp_below(scores[u][i], peak[0]); });
+  team.within_warp(total, Sum{});
+  float factor = 1.f;
+  if constexpr (PARTS > 1) {
+    const float mine[2] = {peak[0], total[0]};
+    const auto& parts = team.exchange(mine);
+    const float highest = team.over_parts(Max{}, [&](int part) { return parts[0][part]; });
+    total[0] = team.over_parts(Sum{}, [&](int part) { return parts[1][part] * exp_below(parts[0][part], highest); });
+    factor = exp_below(peak[0], highest);
+  }
+  factor = total[0] == 0.f ? 0.f : factor * fast_reciprocal(total[0]);
 
-  const float inverse = total[0] == 0.f ? 0.f : fast_reciprocal(total[0]);
   team.pass(load, [&](int u, Column at) {
     float results[N];
-    UNROLLED(i, N) results[i] = (STREAMED ? term(scores[u][i]) : scores[u][i]) * inverse;
+    UNROLLED(i, N) results[i] = (STREAMED ? exp_below(scores[u][i], peak[0]) : scores[u][i]) * factor;
     y.store(at, results);
   });
+}
+
+KERNEL(THREADS, RESIDENT) softmax_forward(const __grid_constant__ Args args) {
+  Team team;
+  if constexpr (CLUSTER > 1) {  // a cluster is slow to start, so it stays for many rows
+    for (i64 row = Team::part(); row < args.tensors.rows; row += args.parts) softmax_row(args, team, row);
+  } else {
+    softmax_row(args, team, Team::part() * ROWS + threadIdx.y);
+  }
 }

@@ -9,10 +9,10 @@
 #pragma once
 #include "tensors.cuh"
 
-constexpr int THREADS = TEAM * ROWS, WARPS = (TEAM + 31) / 32;
+constexpr int THREADS = TEAM * ROWS, WARPS = (TEAM + 31) / 32, PARTS = CLUSTER * WARPS;
 
 struct Sum {
-  static constexpr float NEUTRAL = 0.f;
+  static constexpr float NEUTRAL = -0.f;
   float operator()(float a, float b) const { return a + b; }
 };
 
@@ -28,7 +28,7 @@ class Team {
  private:
   static constexpr int MOST_VALUES = 4;
   // Reductions alternate between two of these, so that one barrier each is enough.
-  using Exchange = float[2][ROWS][MOST_VALUES][CLUSTER * WARPS];
+  using Exchange = float[2][ROWS][MOST_VALUES][PARTS];
 
   const int rank = CLUSTER > 1 ? cluster_rank() : 0;
   i64 width = 0, first = 0;
@@ -82,35 +82,48 @@ class Team {
 
   // Combines each of `values` across the team, and gives every thread the results.
   template <int K, class Op = Sum> void reduce(float (&values)[K], Op op = {}) {
-    static_assert(K <= MOST_VALUES);
-    across_lanes<(TEAM < 32 ? TEAM : 32)>(values, op);
-    constexpr int PARTS = CLUSTER * WARPS;
+    within_warp(values, op);
     if constexpr (PARTS > 1) {
-      auto& parts = shared<Exchange>()[turn % 2][threadIdx.y];
-      const int lane = threadIdx.x % 32, mine = rank * WARPS + threadIdx.x / 32;
-      if constexpr (CLUSTER > 1) {
-        Mailbox& mailbox = shared<Mailbox[2]>()[turn % 2];
-        if (threadIdx.x == 0) mailbox.expect(K * PARTS * sizeof(float));
-        if (lane < CLUSTER) UNROLLED(k, K) mailbox.send(lane, &parts[k][mine], values[k]);
-        mailbox.wait(turn / 2);
-      } else {
-        if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
-        sync_some(1 + threadIdx.y, TEAM);  // the block's other teams carry on, and overlap their phases with this one's
-      }
-      ++turn;
-      if constexpr (PARTS <= 8) {  // broadcast reads are quicker than shuffles
-        UNROLLED(k, K) {
-          values[k] = parts[k][0];
-          UNROLLED(p, PARTS - 1) values[k] = op(values[k], parts[k][p + 1]);
-        }
-      } else {
-        UNROLLED(k, K) {
-          values[k] = Op::NEUTRAL;
-          UNROLLED(p, (PARTS + 31) / 32) if (32 * p + lane < PARTS) values[k] = op(values[k], parts[k][32 * p + lane]);
-        }
-        across_lanes<32>(values, op);
-      }
+      const auto& parts = exchange(values);
+      UNROLLED(k, K) values[k] = over_parts(op, [&](int part) { return parts[k][part]; });
     }
+  }
+
+  // The three steps of `reduce`. A part is the share of the row that one warp has.
+
+  template <int K, class Op> static void within_warp(float (&values)[K], Op op) {
+    across_lanes<(TEAM < 32 ? TEAM : 32)>(values, op);
+  }
+
+  // Returns every part's `values`, as [k][part].
+  template <int K> const auto& exchange(const float (&values)[K]) {
+    static_assert(K <= MOST_VALUES);
+    auto& parts = shared<Exchange>()[turn % 2][threadIdx.y];
+    const int lane = threadIdx.x % 32, mine = rank * WARPS + threadIdx.x / 32;
+    if constexpr (CLUSTER > 1) {
+      Mailbox& mailbox = shared<Mailbox[2]>()[turn % 2];
+      if (threadIdx.x == 0) mailbox.expect(K * PARTS * sizeof(float));
+      if (lane < CLUSTER) UNROLLED(k, K) mailbox.send(lane, &parts[k][mine], values[k]);
+      mailbox.wait(turn / 2);
+    } else {
+      if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
+      sync_some(1 + threadIdx.y, TEAM);  // the block's other teams carry on, and overlap their phases with this one's
+    }
+    ++turn;
+    return parts;
+  }
+
+  template <class Op, class Term> static float over_parts(Op op, Term term) {
+    float result[1] = {Op::NEUTRAL};
+    if constexpr (PARTS <= 8) {  // broadcast reads are quicker than shuffles
+      UNROLLED(part, PARTS) result[0] = op(result[0], term(part));
+    } else {
+      UNROLLED(i, (PARTS + 31) / 32) {
+        if (const int part = 32 * i + threadIdx.x % 32; part < PARTS) result[0] = op(result[0], term(part));
+      }
+      across_lanes<32>(result, op);
+    }
+    return result[0];
   }
 
   // Asks the L2 for a whole row, a 32-byte sector for each thread at a time.

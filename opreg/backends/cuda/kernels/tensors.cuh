@@ -1,5 +1,6 @@
 // Operands as rows and columns (see forms/rows.py), and sums down the columns.
-// Constants: RANK, the number of dimensions that the rows have; N, the elements in a run.
+// Constants: RANK, the number of dimensions that the rows have; N, the elements in a run; Index, a type that
+// holds any row's number and any element's offset. An int takes a third of the instructions of an i64.
 #pragma once
 
 // Where a run starts, and whether it is inside the row. One that is not reads as zeros and is not stored, so that the
@@ -27,9 +28,11 @@ template <class S> struct Row {
   }
 };
 
+template <class... S> void await_rows(const Row<S>&... rows) { await_inputs((S::present ? rows.start : nullptr)...); }
+
 template <class S> using RunOf = Run<typename S::type, N>;
 
-struct Place { i64 index[RANK]; };
+struct Place { Index index[RANK]; };
 
 template <int COUNT> struct Tensors {
   void* data[COUNT];
@@ -37,16 +40,17 @@ template <int COUNT> struct Tensors {
   Divider sizes[RANK];
   struct { i64 first, strides[RANK], step; } walks[COUNT];
 
-  Place place(i64 row) const {
+  Place place(Index row) const {
     Place place;
     UNROLLED(d, RANK - 1) place.index[RANK - 1 - d] = sizes[RANK - 1 - d].peel(row);
     place.index[0] = row;
     return place;
   }
 
-  i64 offset(int i, const Place& place) const {
-    i64 sum = walks[i].first;
-    UNROLLED(d, RANK) sum += place.index[d] * walks[i].strides[d];
+  // A row that does not exist has a meaningless offset, which may wrap around.
+  Index offset(int i, const Place& place) const {
+    u64 sum = walks[i].first;
+    UNROLLED(d, RANK) sum += u64(place.index[d]) * walks[i].strides[d];
     return sum;
   }
 
