@@ -93,6 +93,7 @@ LIBRARIES = {
             "silu_and_mul": liger_swiglu,
             "rms_norm": liger("liger_rms_norm", 1e-6),
             "layer_norm": liger("liger_layer_norm", 1e-5),
+            "softmax": lambda x, **other: None if other else liger("liger_softmax")(x=x),
             "add_rms_norm": liger("liger_fused_add_rms_norm", 1e-6),
         },
     ),

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import opreg
+from opreg.accelerator import Gpu
+from opreg.backends.cuda.matmul import why_cublas
+from opreg.forms import matmul as forms
 from opreg.samples import Make
 
 pytestmark = pytest.mark.inference_ops
@@ -46,3 +49,25 @@ def test_out_may_not_be_an_operand(backend, device):
     with pytest.raises(ValueError, match="must not share memory"):
         opreg.get_op("matmul", backend=backend)(a, a, out=a)
     assert a.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ((1024, 7, 5, 8), None),
+        ((96, 197, 64, 197), None),
+        ((32, 128, 128, 512), "aligned to 16 bytes"),
+        ((1, 4097, 4097, 4097), "aligned to 2 bytes"),
+        ((1, 70, 1061, 65), "a long K with few results"),
+    ],
+)
+def test_the_kernels_decline_where_cublas_is_faster(shape, reason, device):
+    batch, m, k, n = shape
+    a, b = (torch.empty(batch, *sizes, dtype=torch.float16, device=device) for sizes in ((m, k), (k, n)))
+    form = forms.matmul(a, b, None)
+    given = why_cublas(form, Gpu(90, 132, 0))
+    assert given is None if reason is None else reason in given
+    assert "never measured" in why_cublas(form, Gpu(80, 108, 0))
+    if opreg.get_accelerator().gpu.arch == 90:
+        why = opreg.ops.matmul.explain(a, b)
+        assert (why.backend, why.declined.get("cuda")) == ("torch" if reason else "cuda", given)

@@ -7,7 +7,6 @@ launches.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from math import gcd
 from typing import Any, Protocol
 
 import torch
@@ -16,12 +15,11 @@ from torch import Tensor
 from opreg import torch_private
 from opreg.accelerator import Gpu, get_accelerator, gpu_count
 from opreg.catalog import BUILT_IN, Planner, Run
-from opreg.contract import Argument, Blank, Strided
+from opreg.contract import Argument, Blank
 from opreg.dispatch.call import Call, picker
 from opreg.dispatch.code import Code, built, variable
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-WIDEST_ACCESS = 16  # bytes
 MAX_ALIGNMENTS = 16  # variants that one plan keeps
 
 
@@ -139,25 +137,6 @@ def register(backend: str, ops: Iterable[Any], replay: Replay, **rules: Any) -> 
     """Add one schedule to ops that share a form. `rules` may give the planner's `slower`."""
     for op in ops:
         op.register(backend, priority=BUILT_IN[backend])(Planner(replay, _uncovered, **rules))
-
-
-def access_width(*operands: Strided) -> int:
-    """How many elements of a row one aligned access can cover in all of these tensors, which share a dtype.
-
-    It is 0 if a row's elements are not adjacent.
-    """
-    item = operands[0][0].dtype.itemsize
-    width = WIDEST_ACCESS // item
-    for x, strides in operands:
-        if strides[-1] != 1:
-            return 0
-        width = gcd(width, 0 if type(x) is Blank else x.data_ptr() // item, *strides[:-1])  # type: ignore[union-attr]
-    return width
-
-
-def is_packed(count: int, *operands: Strided) -> bool:
-    """Whether runs of `count` elements, at multiples of `count` along a row, can move in the widest accesses."""
-    return access_width(*operands) >= min(count, WIDEST_ACCESS // operands[0][0].dtype.itemsize)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.contract import Blank, Expect, Form
-from opreg.forms.rows import Outline, Rows, fold
+from opreg.forms.rows import Outline, Rows, access_width, fold
 
 
 def _precision() -> str:
@@ -24,6 +25,18 @@ class Matrices(NamedTuple):
     n: int
     # For a, b and the result, in that order: the strides along (m, k), (n, k) and (m, n).
     steps: tuple[tuple[int, ...], ...]
+
+    def reading(self, i: int) -> tuple[bool, int]:
+        """For a, b or the result: whether its second dimension is the inner one, and the run to read along that.
+
+        The run is 0 if not even the inner dimension is contiguous.
+        """
+        steps, lengths = self.steps[i], ((self.m, self.k), (self.n, self.k), (self.m, self.n))[i]
+        second = i == 2 or lengths[0] == 1 or (steps[1] <= steps[0] and lengths[1] > 1)
+        line_step, step = steps if second else steps[::-1]
+        strides = (*self.batches.strides[i][:-1], line_step if lengths[not second] > 1 else 0, step)
+        width = access_width((self.batches.tensors[i], strides))
+        return second, gcd(lengths[second], width) if width else 0
 
     def index_dtype(self) -> torch.dtype:
         """int32 if it holds every offset, a tile's excess included, and the number of results."""
@@ -49,7 +62,13 @@ class Matmul(Form):
         outlines = [(Outline((*t.shape[:-2], 1), s[:-1]), 0) for t, s in zip(tensors, strides)]
         *batch, m, n = self.outputs[0].shape
         batches = fold((*batch, 1), None, outlines)._replace(tensors=tensors)
-        return Matrices(batches, m, self.a.shape[-1], n, (strides[0][-2:], strides[1][:-3:-1], strides[2][-2:]))
+        steps = strides[0][-2:], strides[1][:-3:-1], strides[2][-2:]
+        if len(batches.sizes) == 1 and batches.strides[1][1] == 0:  # one b for all: perhaps a is one tall matrix
+            down = [batches.strides[i][1] if m == 1 else steps[i][0] for i in (0, 2)]
+            if all(batches.strides[i][1] == m * step for i, step in zip((0, 2), down)):
+                m, steps = m * batches.count, ((down[0], steps[0][1]), steps[1], (down[1], steps[2][1]))
+                batches = batches._replace(count=1, sizes=(1,), strides=((0, 0, 1),) * 3)
+        return Matrices(batches, m, self.a.shape[-1], n, steps)
 
 
 def matmul(a: Any, b: Any, out: Any) -> Matmul:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opreg.contract import Blank
+from opreg.contract import Blank, Strided
+
+WIDEST_ACCESS = 16  # bytes
 
 
 class Outline(NamedTuple):
@@ -37,7 +39,7 @@ class Rows(NamedTuple):
 
     def run(self, dtype: torch.dtype) -> int:
         """The most elements, up to 16 bytes of `dtype`, that divide a row evenly."""
-        return gcd(self.width, 16 // dtype.itemsize)
+        return gcd(self.width, WIDEST_ACCESS // dtype.itemsize)
 
 
 def fold(
@@ -94,3 +96,22 @@ def _broadcast(tensor: Tensor | Blank | Outline, rank: int) -> tuple[int, ...]:
     if 1 in shape:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
     return (0,) * (rank - len(shape)) + strides
+
+
+def access_width(*operands: Strided) -> int:
+    """How many elements of a row one aligned access can cover in all of these tensors, which share a dtype.
+
+    It is 0 if a row's elements are not adjacent.
+    """
+    item = operands[0][0].dtype.itemsize
+    width = WIDEST_ACCESS // item
+    for x, strides in operands:
+        if strides[-1] != 1:
+            return 0
+        width = gcd(width, 0 if type(x) is Blank else x.data_ptr() // item, *strides[:-1])  # type: ignore[union-attr]
+    return width
+
+
+def is_packed(count: int, *operands: Strided) -> bool:
+    """Whether runs of `count` elements, at multiples of `count` along a row, can move in the widest accesses."""
+    return access_width(*operands) >= min(count, WIDEST_ACCESS // operands[0][0].dtype.itemsize)

@@ -39,6 +39,7 @@ add_record(
         },
         thorough={
             "no-k": given(a=(2, 20, 0), b=(2, 0, 20)),
+            "one-row-each": given(a=(40, 1, 33), b=(33, 20)),
             "no-batch": given(a=(0, 3, 4), b=(4, 5)),
             "vectors": given(a=(3, 1, 100), b=(3, 100, 1)),
             "outer": given(a=(3, 40, 1), b=(3, 1, 48)),

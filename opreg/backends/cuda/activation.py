@@ -8,9 +8,10 @@ import torch
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.launcher import Launch, divider, register
 from opreg.backends.cuda.rows import column_sums, fields, slots
-from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
+from opreg.backends.schedule import ceil_div, ceil_pow2
 from opreg.contract import Blank
 from opreg.forms.activation import Pointwise
+from opreg.forms.rows import access_width
 from opreg.ops.activation import OPS
 
 THREADS = 128

@@ -6,8 +6,9 @@ import torch
 
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.launcher import Launch, divider, register
-from opreg.backends.schedule import access_width, ceil_div, is_packed
+from opreg.backends.schedule import ceil_div
 from opreg.forms.rotary import Rotation
+from opreg.forms.rows import access_width, is_packed
 from opreg.ops.rotary import OPS
 
 THREADS = 64

@@ -9,9 +9,9 @@ import torch
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.compiler import Slot
 from opreg.backends.cuda.launcher import Launch, divider
-from opreg.backends.schedule import Integers, ceil_div, ceil_pow2, is_packed
+from opreg.backends.schedule import Integers, ceil_div, ceil_pow2
 from opreg.contract import Blank
-from opreg.forms.rows import Rows
+from opreg.forms.rows import Rows, is_packed
 
 MOST_IN_CLUSTER = 8  # blocks; more are not portable
 SHARE_FOR_CLUSTERS = 0.9

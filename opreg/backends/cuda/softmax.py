@@ -19,13 +19,15 @@ LIMITS = (
     Limits(elements=16, team=512, most_elements=32, block=256, sizes=2),
     Limits(elements=16, team=1024, most_elements=32, block=256, sizes=4),
 )
+ONE_BLOCK_WIDTH = 32768  # except that up to here, with 16-byte runs, one block beats any cluster
 THREADS = 1024  # that a multiprocessor should have registers for
 CLUSTER_BACKWARD_THREADS = 768
 SUM_BLOCKS_PER_MULTIPROCESSOR = 8
 
 
 def _team(rows: Rows, dtype: torch.dtype, gpu: Gpu) -> Team:
-    for limits in LIMITS:
+    one_block = rows.width <= ONE_BLOCK_WIDTH and rows.run(dtype) * dtype.itemsize == 16
+    for limits in LIMITS[-1:] if one_block else LIMITS:
         if not (team := Team.of(rows, dtype, gpu, limits)).streamed:
             break
     return team

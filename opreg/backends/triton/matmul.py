@@ -7,7 +7,6 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
-from opreg.backends.matmul_rule import reading
 from opreg.backends.schedule import ceil_div
 from opreg.backends.triton.common import dot, locate, multiple, narrow
 from opreg.backends.triton.launcher import Launch, register
@@ -62,10 +61,10 @@ def schedule(form: Matmul, gpu: Gpu) -> list[Launch]:
     batches, m, k, n, steps = seen
     tile_m, tile_n = (16 if size <= 32 else 64 for size in (m, n))
     constants: dict[str, Any] = {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": 16 if k <= 16 else 32}
-    constants |= {"A": reading(seen, 0), "B": reading(seen, 1), "OUT": reading(seen, 2), "TF32": form.allows_tf32()}
+    constants |= {"A": seen.reading(0), "B": seen.reading(1), "OUT": seen.reading(2), "TF32": form.allows_tf32()}
     blocks = batches.count * ceil_div(m, tile_m) * ceil_div(n, tile_n)
     integers: Any = ((batches.count, 1, *batches.sizes), *batches.strides, *steps, m, n, k)
     return [Launch(matmul_tiles, constants, blocks, 1 if tile_m == tile_n == 16 else 4, batches.tensors, integers)]
 
 
-register([matmul], schedule)
+register([matmul], schedule, slower=lambda call: "cuBLAS is as fast on average, and faster on most large shapes")

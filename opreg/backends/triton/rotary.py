@@ -10,10 +10,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
-from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
+from opreg.backends.schedule import ceil_div, ceil_pow2
 from opreg.backends.triton.common import locate, multiple, narrow
 from opreg.backends.triton.launcher import Launch, register
 from opreg.forms.rotary import Rotation
+from opreg.forms.rows import access_width
 from opreg.ops.rotary import OPS
 
 TILE_PAIRS = 1024

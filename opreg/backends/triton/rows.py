@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from opreg.backends.schedule import access_width, ceil_div, ceil_pow2
+from opreg.backends.schedule import ceil_div, ceil_pow2
 from opreg.backends.triton.common import locate, multiple, narrow
 from opreg.backends.triton.launcher import Launch
 from opreg.contract import Blank
-from opreg.forms.rows import Rows
+from opreg.forms.rows import Rows, access_width
 
 SMALLEST_TILE = 2048
 ELEMENTS_PER_WARP = 512
