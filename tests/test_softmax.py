@@ -77,3 +77,9 @@ def test_a_bias_that_is_constant_along_a_row_has_no_gradient(backend, device):
     *_, per_row, scalar = with_gradients(op, grad, x, None, make.normal(3, 1), make.normal())
     assert (per_row.shape, scalar.shape) == ((3, 1), ())
     assert per_row.abs().max() < 1e-6 > scalar.abs()
+
+
+def test_a_vocabulary_in_float16_is_right_to_the_last_subnormal(backend, device):
+    x = Make(device, torch.float16).normal(1, 50257)
+    y = opreg.get_op("softmax", backend=backend)(x)
+    torch.testing.assert_close(y.double(), x.double().softmax(-1), rtol=2**-10, atol=2**-24)

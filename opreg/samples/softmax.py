@@ -35,6 +35,12 @@ def given(**arguments: Any) -> Sample:
     return lambda make: map_tensors(lambda x: x / 4 if x.is_floating_point() else x, sample(make))
 
 
+def _wide(**arguments: Any) -> Sample:
+    """In float16 the probabilities of so wide a row are subnormal, and have no relative accuracy to compare."""
+    sample = given(**arguments)
+    return lambda make: sample(Make(make.device, torch.bfloat16) if make.dtype == torch.float16 else make)
+
+
 def mask_of(*shape: int, dtype: torch.dtype = torch.bool) -> Callable[[Make], Tensor]:
     """Drops a tenth of the entries. An integer mask keeps with its highest bit alone."""
 
@@ -88,7 +94,7 @@ add_record(
             "two-biases": _openfold,
             "causal": given(x=(2, 21, 197), causal=True, mask=mask_of(197, dtype=torch.int64)),
             "more-queries-than-keys": given(x=(9, 5), bias=(9, 5), causal=True, scale=-2.0),
-            "wide": given(x=(2, 33001), bias=(33001,)),
+            "wide": _wide(x=(2, 33001), bias=(33001,)),
         },
         thorough={
             **{f"rank-{rank}": _of_rank(rank) for rank in range(1, 8)},
@@ -107,9 +113,9 @@ add_record(
         large={
             "many-rows": given(x=(65537, 24), bias=(24,)),
             "many-groups": given(x=(9, 1100, 256), bias=(1100, 256)),
-            "vocabulary": given(x=(70, 50257)),
-            "cluster": given(x=(40, 2, 131072), bias=(2, 131072), causal=True),
-            "widest": given(x=(3, 2**20 + 1), bias=(2**20 + 1,), mask=mask_of(2**20 + 1)),
+            "vocabulary": _wide(x=(70, 50257)),
+            "cluster": _wide(x=(40, 2, 131072), bias=(2, 131072), causal=True),
+            "widest": _wide(x=(3, 2**20 + 1), bias=(2**20 + 1,), mask=mask_of(2**20 + 1)),
         },
         invalid={
             "float-mask": (
