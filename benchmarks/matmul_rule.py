@@ -43,10 +43,13 @@ def operands(dtype, shape, transposed, device="cuda"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--count", type=int, default=300)
     options = parser.parse_args()
     speedups, groups = [], {}
+    device_time(
+        [partial(torch.matmul, *operands(torch.float16, (1, 4096, 4096, 4096), (False, False)))] * 50
+    )  # wakes the GPU
     for kind, dtype, shape, transposed in shapes(options.seed, options.count):
         first = operands(dtype, shape, transposed)
         exact = first[0].double() @ first[1].double()

@@ -44,7 +44,7 @@ def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=
     if cos.ndim == 3:  # transformers' tables, and its transposed views of tokens-first memory
         cos, sin = (table[0, :, : head // 2].float() for table in (cos, sin))
         q, k = q.transpose(1, 2), k.transpose(1, 2)
-    if q.requires_grad or not q.is_contiguous() or head % 16 or (layout and q.shape[1] != len(cos)):
+    if q.requires_grad or not q.is_contiguous() or cos.shape[-1] % 16 or (layout and q.shape[1] != len(cos)):
         return None
     positions = torch.arange(len(cos), device=q.device) if positions is None else positions
     flat = [x.flatten(0, 1).flatten(1) for x in (q, k)]

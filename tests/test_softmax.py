@@ -1,7 +1,5 @@
 """What is particular to softmax. The matrix covers the rest."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -19,16 +17,19 @@ def with_gradients(function, grad, x, mask, *biases, **options):
     return [y, *torch.autograd.grad(y, leaves, grad.to(y.dtype))]
 
 
-@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(
+    "n",
+    [31, 32, 128, 129, 256, 259, 512, *(pytest.param(n, marks=pytest.mark.xdist_group("scores")) for n in (700, 1024))],
+)
 @pytest.mark.parametrize(
     ("dtype", "limit"), [(torch.float32, 1e-6), (torch.float16, 2e-4), (torch.bfloat16, 1e-3)], ids=str
 )
-def test_fastfold_check(dtype, limit, backend, device):
+def test_fastfold_check(n, dtype, limit, backend, device):
     op, make = opreg.get_op("softmax", backend=backend), Make(device, dtype)
-    cases = list(itertools.product((31, 32, 128, 129, 256, 259, 512, 700, 1024), ((3, 1), (3, 2), (1,), (2,))))
-    if device.type != "cuda":
-        cases = cases[:16] if backend == "torch" else cases[2:3]
-    for n, batch in cases:
+    batches = [(3, 1), (3, 2), (1,), (2,)]
+    if device.type != "cuda" and n > (129 if backend == "torch" else 31):
+        pytest.skip("needs a GPU at this size")
+    for batch in batches[2:3] if backend == "triton" and device.type == "cpu" else batches:
         x, grad, bias = (
             make.uniform(*batch, 8, 4, n, n),
             make.uniform(*batch, 8, 4, n, n),
@@ -38,8 +39,9 @@ def test_fastfold_check(dtype, limit, backend, device):
         actual = with_gradients(op, grad, x, mask, bias)
         expected = with_gradients(reference, grad, x.double(), mask, bias.double())
         errors = [(mine - exact).abs().max().item() for mine, exact in zip(actual, expected)]
-        assert max(errors) <= limit and not any(mine.isnan().any() for mine in actual), (n, batch, errors)
+        assert max(errors) <= limit and not any(mine.isnan().any() for mine in actual), (batch, errors)
     if device.type == "cuda":
+        del x, grad, actual, expected
         torch.cuda.empty_cache()
 
 

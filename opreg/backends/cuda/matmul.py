@@ -27,7 +27,7 @@ MOST_PADDING = 1.7  # work that a large tile may do for each unit that small one
 
 # By the shortest run that the operands' alignment allows, the most K and the most multiplications at which the tiles
 # win. The better the alignment, the better cuBLAS's own kernels.
-WINS = {1: (1 << 11, 1 << 32), 2: (1 << 11, 1 << 29), 8: (128, 1 << 25)}
+WINS = {1: (1 << 11, 1 << 32), 2: (1 << 10, 1 << 29), 8: (128, 1 << 25)}
 SMALL_SIDE = 40  # batches of matrices up to this size win however many there are
 # cuBLAS splits a long K among blocks, which pays when there are few tiles: past this K, and this much more a tile.
 LONG_K, LONG_K_PER_TILE = 512, 5
