@@ -7,25 +7,25 @@ prepare once. It returns None for a call that the peer cannot do.
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
 from opreg.bench import command
-from opreg.samples import record_of
+from opreg.bench.runner import contenders
 
 
-def compiled(op):
-    eager, cache = record_of(op).eager, {}
+@cache
+def compiled(function):
+    return torch.compile(function, dynamic=False, fullgraph=True)  # a graph for each shape, as a warm server has
 
+
+def under_compile(contender):
     def adapter(**arguments):
-        work = eager(**arguments)
-        # A graph for each shape, as a server that has warmed up would have.
-        if work.func not in cache:
-            cache[work.func] = torch.compile(work.func, dynamic=False, fullgraph=True)
-        return partial(cache[work.func], *work.args, **work.keywords)
+        work = contender(**arguments)
+        return partial(compiled(work.func), *work.args, **work.keywords)
 
     return adapter
 
@@ -111,7 +111,8 @@ LIBRARIES = {
 
 
 def peers(op):
-    found = {"compile": compiled(op)}
+    own = contenders(op)
+    found = {"opreg+compile": under_compile(own["opreg"]), "compile": under_compile(own["eager"])}
     for name, (module, adapters) in LIBRARIES.items():
         if op in adapters and torch.cuda.is_available() and find_spec(module):
             found[name] = adapters[op]

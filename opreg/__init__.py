@@ -1,6 +1,6 @@
 """A backend-dispatch op registry for PyTorch: one call, the fastest correct kernel for this machine."""
 
-from opreg import nn, ops
+from opreg import nn, ops, sharding
 from opreg.accelerator import Accelerator, get_accelerator
 from opreg.contract import Gradient
 from opreg.errors import FallbackWarning, UnsupportedError
@@ -21,5 +21,6 @@ __all__ = [
     "list_ops",
     "nn",
     "ops",
+    "sharding",
     "use_backend",
 ]

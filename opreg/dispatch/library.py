@@ -22,6 +22,8 @@ from opreg.dispatch import autograd
 from opreg.dispatch.call import Call, as_result, as_tuple
 from opreg.preference import Request
 
+LARGE_CALL = 1 << 23  # elements
+
 _SCHEMA = "(Tensor[] tensors, SymInt[] ints, float[] floats, str recipe) -> Tensor[]"
 _library = torch.library.Library("opreg", "FRAGMENT")
 
@@ -32,6 +34,16 @@ def define(op: Definition) -> None:
     _library.impl(op.name, partial(_real, op), "CompositeExplicitAutograd")
     _library.impl(op.name, partial(_meta, op), "Meta")
     _library.impl(op.name, partial(_differentiable, op), "Autograd")
+
+
+def is_large(call: Call) -> bool:
+    """For `beats_inductor`. An operator costs the host some 35 µs more than Inductor's own kernel does."""
+    return bool(call.tensors[0].numel() >= LARGE_CALL)
+
+
+def in_large_training(call: Call) -> bool:
+    """For `beats_inductor`, where the kernels' lead is in the backward."""
+    return call.recording and is_large(call)
 
 
 def can_carry(args: Sequence[Any]) -> bool:

@@ -14,6 +14,8 @@ from opreg import sharding
 from opreg.backends.torch import activation as fallback
 from opreg.catalog import Planner
 from opreg.contract import Expect, Gradient
+from opreg.dispatch.call import Call
+from opreg.dispatch.library import in_large_training
 from opreg.forms import activation as forms
 from opreg.registry import define
 
@@ -41,12 +43,22 @@ def _gated_sharding(x: Tensor, up: Tensor | None, *rest: Any) -> sharding.Split:
     return (sharding.rowwise if up is None else sharding.elementwise)(x, up, *rest)
 
 
+def _packed_in_training(call: Call) -> bool:
+    """Inductor's backward is slow where it must join the two halves."""
+    return call.argument("up") is None and in_large_training(call)
+
+
 def _gated_parts(name: str, activation: str) -> Any:
     def gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bias: Any) -> Any:
         return on(gated_backward)(grads[0], x, up, bias, activation, bool(needs[2]))
 
     check = partial(forms.gated, name, activation)
-    return {"check": check, "gradient": Gradient(("x", "up", "bias"), gradient), "sharding": _gated_sharding}
+    return {
+        "check": check,
+        "gradient": Gradient(("x", "up", "bias"), gradient),
+        "sharding": _gated_sharding,
+        "beats_inductor": _packed_in_training,
+    }
 
 
 @define("silu_and_mul", **_gated_parts("silu_and_mul", "silu"))
@@ -97,6 +109,7 @@ def _gelu_and_mul_gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bia
     check=_check_gelu_and_mul,
     gradient=Gradient(("x", "up", "bias"), _gelu_and_mul_gradient),
     sharding=_gated_sharding,
+    beats_inductor=_packed_in_training,
 )
 def gelu_and_mul(
     x: Tensor,

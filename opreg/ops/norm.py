@@ -14,12 +14,9 @@ from opreg import sharding
 from opreg.backends.torch import cast
 from opreg.backends.torch import norm as fallback
 from opreg.contract import Gradient
-from opreg.dispatch.call import Call
+from opreg.dispatch.library import in_large_training
 from opreg.forms import norm as forms
 from opreg.registry import define
-
-# Elements from which, in training, the kernels' lead over Inductor's outweighs the cost of an opaque call.
-KEEP_WHEN_COMPILED = 1 << 23
 
 
 @define("_norm_backward", check=forms.norm_backward)
@@ -39,10 +36,6 @@ def norm_backward(
     )
 
 
-def _beats_inductor(call: Call) -> bool:
-    return call.recording and bool(call.args[0].numel() >= KEEP_WHEN_COMPILED)
-
-
 def _gradients(on: Any, grads: Any, needs: Any, x: Any, weight: Any, eps: float, offset: float, centered: bool) -> Any:
     """For x, then the residual if there are two results, then the weight and the bias."""
     adds = len(grads) == 2
@@ -58,7 +51,7 @@ def _parts(check: Any, of: tuple[str, ...], formula: Any) -> Any:
         "check": check,
         "gradient": Gradient(of, formula),
         "sharding": sharding.rowwise,
-        "beats_inductor": _beats_inductor,
+        "beats_inductor": in_large_training,
     }
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opreg.backends.torch.rotary import on_cpu, rotate
 from opreg.contract import Gradient
+from opreg.dispatch.library import in_large_training
 from opreg.forms.rotary import Rotation, rotation
 from opreg.registry import define
 from opreg.sharding import Instead, Split, along
@@ -84,7 +85,11 @@ def _sharding_qk(q: Any, k: Any, *rest: Any) -> Split | Instead:
 
 
 @define(
-    "rotary_emb", check=_check, gradient=Gradient(("x",), _gradient), sharding=lambda *args: _sharding(_check(*args))
+    "rotary_emb",
+    check=_check,
+    gradient=Gradient(("x",), _gradient),
+    sharding=lambda *args: _sharding(_check(*args)),
+    beats_inductor=in_large_training,
 )
 def rotary_emb(
     x: Tensor,
@@ -125,7 +130,13 @@ def rotary_emb(
     return rotate(_check(x, cos, sin, interleaved, False, layout, offset, positions, rotary_dim))
 
 
-@define("rotary_emb_qk", check=_check_qk, gradient=Gradient(("q", "k"), _gradient), sharding=_sharding_qk)
+@define(
+    "rotary_emb_qk",
+    check=_check_qk,
+    gradient=Gradient(("q", "k"), _gradient),
+    sharding=_sharding_qk,
+    beats_inductor=in_large_training,
+)
 def rotary_emb_qk(
     q: Tensor,
     k: Tensor,

@@ -9,13 +9,11 @@ from torch import Tensor
 from opreg.backends.torch import softmax as fallback
 from opreg.catalog import Planner
 from opreg.contract import Blank, Gradient
-from opreg.dispatch.call import Call, find_tensors
+from opreg.dispatch.call import find_tensors
+from opreg.dispatch.library import is_large
 from opreg.forms import softmax as forms
 from opreg.registry import define
 from opreg.sharding import Split, along
-
-# Elements from which the kernels' lead over Inductor's outweighs the cost of an opaque call.
-KEEP_WHEN_COMPILED = 1 << 24
 
 
 @define("_softmax_backward", check=forms.softmax_backward)
@@ -40,16 +38,12 @@ def _sharding(x: Tensor, mask: Any, bias: Any, scale: float, causal: bool) -> Sp
     return Split([along(tensor, x, whole=2 if causal else 1) for tensor in find_tensors((x, mask, bias))[1]])
 
 
-def _beats_inductor(call: Call) -> bool:
-    return bool(call.args[0].numel() >= KEEP_WHEN_COMPILED)
-
-
 @define(
     "softmax",
     check=forms.softmax,
     gradient=Gradient(("x", "bias"), _gradient),
     sharding=_sharding,
-    beats_inductor=_beats_inductor,
+    beats_inductor=is_large,
 )
 def softmax(
     x: Tensor,

@@ -71,6 +71,8 @@ def _halves(x: Tensor, up: Tensor | None) -> Any:
 
 def gated(activation: str, x: Tensor, up: Tensor | None, bias: Tensor | None) -> Tensor:
     gate, up = _halves(x if bias is None else _biased(x, bias), up)
+    if activation == "sigmoid" and gate.requires_grad:
+        gate = widen(gate)  # torch takes its slope from its result, which must not be rounded yet
     return cast(cast(ACTIVATIONS[activation].value(gate), x.dtype) * up, x.dtype)
 
 

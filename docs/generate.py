@@ -1,0 +1,56 @@
+"""Writes docs/ops.md from the registry and the docstrings. A test checks that it is up to date."""
+
+import inspect
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import opreg
+from opreg import catalog
+from opreg.report import has_kernel
+
+PAGE = Path(__file__).with_name("ops.md")
+
+INTRODUCTION = """\
+# Ops
+
+<!-- Written by docs/generate.py from the docstrings. -->
+
+Each op is `opreg.ops.NAME`, or `opreg.get_op("NAME")`. Kernels take float16, bfloat16 and float32, with any strides,
+alignment and size. The torch backend also takes float64, and any device. Strides of dimensions of size 1 are not
+specified.
+"""
+
+
+def markdown(text):
+    """A docstring's argument list and example, as Markdown."""
+    text, _, example = inspect.cleandoc(text).partition("\n\nExample:\n")
+    text, _, arguments = text.partition("\n\nArgs:\n")
+    listed = re.sub(r"^(\w[\w, ]*):", r"- `\1`:", textwrap.dedent(arguments), flags=re.M).replace("\n    ", "\n  ")
+    parts = [text, listed, example and f"```pycon\n{textwrap.dedent(example)}\n```"]
+    return "\n\n".join(filter(None, parts))
+
+
+def section(name, function, text):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return f"### {name}\n\n```text\n{name}{inspect.Signature(parameters)}\n```\n\n{markdown(text)}\n"
+
+
+def page():
+    ops = [catalog.find(name) for name in opreg.ops.__all__]
+    table = [f"| op | {' | '.join(catalog.BUILT_IN)} |", "|---" * (1 + len(catalog.BUILT_IN)) + "|"]
+    for op in ops:
+        marks = ["yes" if has_kernel(op, backend) else "no" for backend in catalog.BUILT_IN]
+        table.append(f"| [`{op.name}`](#{op.name}) | {' | '.join(marks)} |")
+    parts = [INTRODUCTION, "\n".join(table) + "\n"]
+    for family in sorted({op.family for op in ops}):
+        parts.append(f"## {family.title()}\n\n{markdown(sys.modules[f'opreg.ops.{family}'].__doc__)}\n")
+        parts += [section(op.name, op.function, op.function.__doc__) for op in ops if op.family == family]
+    modules = [getattr(opreg.nn, name) for name in opreg.nn.__all__]
+    parts += ["## Modules\n", *[section(f"opreg.nn.{m.__name__}", m, m.__doc__) for m in modules]]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
