@@ -31,6 +31,7 @@ class Planner(NamedTuple):
     declines: Callable[["Call"], str | None] = _never
     slower: Callable[["Call"], str | None] = _never  # a reason that counts only when the choice is automatic
     fills_outputs: bool = True  # it gives results their stated strides, and writes `inplace=` and `out=` itself
+    differentiable: bool = False  # it is torch code with a first derivative of its own
 
 
 class Kernel(NamedTuple):
@@ -54,6 +55,7 @@ class Definition:
         sharding: Callable[..., Any] | None,
         beats_inductor: Callable[["Call"], bool] | None,
         autocast: tuple[str, ...],
+        in_training: str | None,
         new_entry: Callable[["Definition", str | None], Any],
     ) -> None:
         self.name = name
@@ -63,6 +65,7 @@ class Definition:
         self.sharding = sharding
         self.beats_inductor = beats_inductor
         self.autocast = autocast
+        self.in_training = in_training
         self.signature = inspect.signature(function)
         self.parameters = tuple(self.signature.parameters)
         self.keywords = tuple(p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY)

@@ -104,7 +104,7 @@ class Gradient(NamedTuple):
     - `grads`: the incoming gradients, a tuple with one for each result;
     - `needs`: for each of `of`, None if it needs no gradient, or else a `Blank` with its shape and dtype (for a list
       of tensors, a list of those);
-    - `output`: the op's last result;
+    - `output`: the op's last result; or, for an op with `check`, `outputs`: all of them;
     - `on`: `on(other_op)` is that op on the backend that ran forward, or on its fallback.
 
     If an argument outside `of` needs a gradient, all gradients come from the op's fallback instead.

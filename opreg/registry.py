@@ -53,6 +53,7 @@ def define(
     check: Callable[..., Form] | None = None,
     beats_inductor: Callable[[Call], bool] | None = None,
     autocast: tuple[str, ...] = (),
+    in_training: str | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Decorate a pure function of tensors, to make it a new op's signature and torch fallback.
 
@@ -65,13 +66,15 @@ def define(
         beats_inductor: whether `torch.compile` should keep a call on its kernel. Otherwise it traces the
             fallback, so that Inductor can fuse it, unless a backend was asked for by name.
         autocast: the arguments that `torch.autocast` lowers, as it does a matmul's.
+        in_training: the name of an op with the same arguments that returns this op's result and then whatever else
+            its backward needs. It stands in while autograd records, on the backends that it has.
     """
     name = catalog.tidy("op", name)
     if not re.fullmatch(r"_?[a-z][a-z0-9_]*", name):
         raise ValueError(f"an op's name is made of letters, digits and underscores, but got {name!r}")
 
     def decorate(function: Callable[P, R]) -> Op[P, R]:
-        op = Definition(name, function, check, gradient, sharding, beats_inductor, autocast, _new_entry)
+        op = Definition(name, function, check, gradient, sharding, beats_inductor, autocast, in_training, _new_entry)
         _check_definition(op)
         library.define(op)
         OPS[name] = op
@@ -89,7 +92,7 @@ def _check_definition(op: Definition) -> None:
     if not op.check and {"inplace", "out"} & set(op.parameters):
         raise TypeError(f"{op.name}: an op with `inplace` or `out` must say what they write, with `check=`")
     if op.gradient:
-        reads = set(inspect.signature(op.gradient.formula).parameters) - {"grads", "needs", "output", "on"}
+        reads = set(inspect.signature(op.gradient.formula).parameters) - {"grads", "needs", "output", "outputs", "on"}
         if strange := (reads | set(op.gradient.of)) - set(op.parameters):
             raise TypeError(f"{op.name}: its gradient names {sorted(strange)}, which are not arguments of it")
 

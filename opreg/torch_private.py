@@ -51,6 +51,10 @@ _find("autograd.forward_ad._current_level")
 NO_DUAL_LEVEL = "$forward_ad._current_level < 0"
 
 
+def under_dispatch_mode() -> bool:
+    return not MISSING and dispatch_mode_count() > 0
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

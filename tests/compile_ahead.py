@@ -11,6 +11,7 @@ import torch
 
 from opreg import catalog
 from opreg.accelerator import Gpu
+from opreg.backends.cuda.attention import why_not
 from opreg.dispatch.call import Call
 from opreg.samples import record_of
 from opreg.testing import Cell
@@ -53,11 +54,13 @@ def main(backend, thorough):
     targets = list(GPUS) if backend == "cuda" else [80, 90, 100, "gfx942"]
     for call in sample_calls(thorough):
         kernel = call.op.kernel(backend)
-        for target in targets if kernel and not kernel.body.declines(call) else ():
+        for target in targets if kernel else ():
+            if backend == "cuda" and call.op.family == "attention" and why_not(call.form, GPUS[target]):
+                continue
             for launch in kernel.body.prepare.schedule(call.form, GPUS.get(target, Gpu(0, 304, 65536))):
                 # NVRTC is quick, so one target gets all of its variants in any run.
                 every_variant = thorough or (backend, target) == ("cuda", 90)
-                key = launch.variant() if every_variant else launch.kernel, target
+                key = launch.variant() if every_variant else (launch.kernel, launch.constants.get("PASS")), target
                 if launch.blocks and key not in done:
                     assert compile_for(backend, launch.variant(), target).startswith(b"\x7fELF")
                     done.add(key)

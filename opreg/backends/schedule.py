@@ -133,10 +133,18 @@ def _uncovered(call: Call) -> str | None:
     return None
 
 
-def register(backend: str, ops: Iterable[Any], replay: Replay, **rules: Any) -> None:
-    """Add one schedule to ops that share a form. `rules` may give the planner's `slower`."""
+def register(
+    backend: str,
+    ops: Iterable[Any],
+    replay: Replay,
+    declines: Callable[[Call], str | None] = lambda call: None,
+    slower: Callable[[Call], str | None] = lambda call: None,
+    supports: Run | None = None,
+) -> None:
+    """Add one schedule to ops that share a form. Only `supports`, which is asked on every call, may read pointers."""
+    planner = Planner(replay, lambda call: _uncovered(call) or declines(call), slower)
     for op in ops:
-        op.register(backend, priority=BUILT_IN[backend])(Planner(replay, _uncovered, **rules))
+        op.register(backend, priority=BUILT_IN[backend], supports=supports)(planner)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -39,13 +39,14 @@ def _positive(text: str) -> int:
 def run(options: argparse.Namespace, peers: Callable[[str], Mapping[str, Contender]] = lambda op: {}) -> int:
     """Returns the exit code: 1 if one of opreg's own backends failed."""
     names = [catalog.find(name).name for name in options.ops] or [n for n in catalog.public_names() if record_of(n)]
-    facts, usual = machine(), default_sizes()
+    facts = machine()
     dtype = options.dtype or ("float32" if facts["device"] == "cpu" else "bfloat16")
-    sizes = {measure: options.tokens or usual.get(measure, (1,)) for measure in options.measure or usual}
     planned, own, known = list[Job](), set[str](), set[str]()
     for name in names:
-        if record_of(name) is None:
+        if (record := record_of(name)) is None:
             raise ValueError(f"{name} has no samples to time: add them with opreg.testing.add_record")
+        usual = default_sizes(record)
+        sizes = {measure: options.tokens or usual.get(measure, (1,)) for measure in options.measure or usual}
         lineup = contenders(name)
         own |= lineup.keys() - {"eager"}
         lineup |= peers(name)

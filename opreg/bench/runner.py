@@ -15,7 +15,7 @@ from opreg.bench.timing import Work, device_time, wall_times
 from opreg.dispatch.autograd import saved_names
 from opreg.dispatch.call import as_tuple
 from opreg.registry import get_op
-from opreg.samples import Arguments, Make, Sized, differentiable, record_of, tensors_in, with_tensors
+from opreg.samples import Arguments, Make, Record, Sized, differentiable, record_of, tensors_in, with_tensors
 from opreg.testing.compare import TOLERANCE, worst_error
 
 # From a call's arguments, by keyword, to work that is ready to time. None means that it cannot do this call.
@@ -179,10 +179,12 @@ def contenders(name: str) -> dict[str, Contender]:
     return {**found, "eager": record.eager} if record and record.eager else found
 
 
-def default_sizes() -> dict[str, tuple[int, ...]]:
+def default_sizes(record: Record) -> Mapping[str, tuple[int, ...]]:
     """For each measure, the numbers of tokens that suit this machine."""
     if get_accelerator().device.type != "cuda":
-        return {"forward": (1, 32, 1024), "training": (512,)}
+        return {"forward": (32,), "training": (32,)} if record.sizes else {"forward": (1, 32, 1024), "training": (512,)}
+    if record.sizes:
+        return record.sizes
     return {
         "call": (1, 32),
         "recording": (1,),

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ class _Recipe(NamedTuple):
     run: Run
     to_save: Callable[[Sequence[Any]], Sequence[Tensor]]
     to_keep: Callable[[Sequence[Any]], Sequence[Any]]  # the arguments that hold no tensor
-    saves_output: bool
+    saved_outputs: int  # the last so many
     backward: Callable[..., Sequence[Tensor | None]]  # (kept, saved, grads) -> a gradient for each input
 
 
@@ -31,8 +31,8 @@ class OpregKernel(torch.autograd.Function):
     def forward(ctx: Any, job: tuple[_Recipe, tuple[Any, ...]], *inputs: Tensor) -> Any:
         recipe, args = job
         result = recipe.run(*args)
-        if recipe.saves_output:
-            ctx.save_for_backward(*recipe.to_save(args), as_tuple(result)[-1])
+        if recipe.saved_outputs:
+            ctx.save_for_backward(*recipe.to_save(args), *as_tuple(result)[-recipe.saved_outputs :])
         else:
             ctx.save_for_backward(*recipe.to_save(args))
         ctx.job = recipe.backward, recipe.to_keep(args)
@@ -54,17 +54,50 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     declared = op.gradient is not None and all(op.parameters[path[0]] in op.gradient.of for path in inputs)
     reads = saved_names(op, call.args) if declared else op.parameters
     saved = [path for path in call.paths if op.parameters[path[0]] in reads]
-    holders = {path[0] for path in call.paths}
-    kept = [(i,) for i in range(len(call.args)) if i not in holders]
-    skeleton = replace(call.args, call.paths, [None] * len(call.paths))
+    kept, rebuild = _without_tensors(call, saved)
     gradients = _declared(call, inputs, backends) if declared else _derived(op, inputs, call.device.type)
 
     def backward(values: Sequence[Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
-        return gradients(replace(skeleton, kept + saved, (*values, *tensors)), tensors, grads)
+        return gradients(rebuild((*values, *tensors)), tensors, grads)
 
-    recipe = _Recipe(built(run), picker(saved), picker(kept), declared and "output" in reads, backward)
+    outputs = 0 if not declared else len(call.form.outputs) if "outputs" in reads else int("output" in reads)
+    recipe = _Recipe(built(run), picker(saved), picker(kept), outputs, backward)
     differentiable = picker(inputs)
     return lambda *args: _apply((recipe, args), *differentiable(args))
+
+
+def _without_tensors(call: Call, saved: list[Path]) -> tuple[list[Path], Callable[[Sequence[Any]], list[Any]]]:
+    """Where the arguments that hold no tensor are, and how to rebuild all from those and then the `saved` tensors."""
+    holders = {path[0] for path in call.paths}
+    kept: list[Path] = [(i,) for i in range(len(call.args)) if i not in holders]
+    return kept, partial(replace, replace(call.args, call.paths, [None] * len(call.paths)), kept + saved)
+
+
+class OpregHigherOrders(torch.autograd.Function):
+    """Hands a gradient on to the result's own backward, unless that must be differentiable in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Any, ...], result: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.job = job
+        ctx.save_for_backward(*tensors)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        needs = ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            return None, grad, *[None] * len(needs)
+        (gradients, rebuild, values), tensors = ctx.job, ctx.saved_tensors
+        found = iter(gradients(rebuild((*values, *tensors)), tensors, (grad,)))
+        return None, None, *[next(found) if needed else None for needed in needs]
+
+
+def with_higher_orders(call: Call, run: Run) -> Run:
+    """For torch code with one result and only a first derivative: further ones come from the fallback."""
+    inputs = [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
+    kept, rebuild = _without_tensors(call, call.paths)
+    gradients, values, tensors = _derived(call.op, inputs, call.device.type), picker(kept), picker(call.paths)
+    return lambda *args: OpregHigherOrders.apply((gradients, rebuild, values(args)), run(*args), *tensors(args))
 
 
 def saved_names(op: Definition, args: Sequence[Any]) -> Sequence[str]:
@@ -87,7 +120,7 @@ def _declared(call: Call, inputs: list[Path], backends: tuple[str, ...]) -> Call
     of, formula, _ = op.gradient
     wanted = [(of.index(op.parameters[path[0]]), *path[1:]) for path in inputs]
     needs = [_need(call.argument(name)) for name in of]
-    names = (*op.parameters, "grads", "needs", "output", "on")
+    names = (*op.parameters, "grads", "needs", "output", "outputs", "on")
     pick_arguments = picker([(names.index(name),) for name in _parameters(formula)])
     pick_gradients = picker(wanted)
     request = str(Request(backends, "ignore"))
@@ -96,7 +129,9 @@ def _declared(call: Call, inputs: list[Path], backends: tuple[str, ...]) -> Call
         return OPS[other.name].entry(request)
 
     def gradients(args: list[Any], saved: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
-        return pick_gradients(formula(*pick_arguments((*args, grads, needs, saved[-1] if saved else None, on))))
+        return pick_gradients(
+            formula(*pick_arguments((*args, grads, needs, saved[-1] if saved else None, saved[-len(grads) :], on)))
+        )
 
     return gradients
 

@@ -40,8 +40,8 @@ class Choice:
         # Loading NVRTC is slow, and a kernel from the disk cache does not need it. A compile reports its absence.
         self._trusts_nvrtc = not torch_private.MISSING
 
-    def prepare(self) -> tuple[str, Run | None, bool]:
-        """The chosen backend, its kernel (None for the fallback), and whether that fills the form's outputs."""
+    def prepare(self) -> tuple[str, Run | None, Planner | None]:
+        """The chosen backend, its kernel (None for the fallback), and the planner that made it, if any."""
         op = self.call.op
         while True:
             backend = self._first_to_accept()
@@ -49,13 +49,13 @@ class Choice:
             backend = backend or "torch"
             kernel = op.kernel(backend)
             if kernel is None:
-                return backend, None, False
+                return backend, None, None
             if not isinstance(kernel.body, Planner):
-                return backend, kernel.body, False
+                return backend, kernel.body, None
             if backend == "torch" and kernel.body.declines(self.call):
-                return backend, None, False
+                return backend, None, None
             try:
-                return backend, kernel.body.prepare(self.call), kernel.body.fills_outputs
+                return backend, kernel.body.prepare(self.call), kernel.body
             except BrokenBackendError as error:
                 op.broken[backend] = str(error)
 

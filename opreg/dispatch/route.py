@@ -44,6 +44,8 @@ def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
     if detour is SHARDED:
         return sharding.run(call, partial(_enter, request))
     if detour is TRACED and (kept := _request_to_keep(call, request)):
+        if op.in_training is not None and call.recording and _twin_serves(kept):
+            return _enter(kept, op.in_training, args)[0]
         return library.emit(call, kept)
     if detour is NO_PRIVATE_API and not torch.compiler.is_compiling():
         Choice(call, _resolve(op, request)).prepare()  # says which backends this has cost
@@ -107,18 +109,29 @@ def _plan(call: Call, request: str | None) -> Run:
         return run
 
     choice = Choice(call, asked)
-    backend, kernel, fills_outputs = choice.prepare()
-    run = kernel if kernel and fills_outputs else _arranged(op.name, kernel or op.fallback, _blanks(call))
+    backend, kernel, planner = choice.prepare()
+    fills_outputs = planner is not None and planner.fills_outputs
+    twin = catalog.OPS[op.in_training] if op.in_training and call.recording else None
+    if twin and twin.kernel(backend):
+        kernel, run = None, partial(_first_result, twin.by_position(twin.entry(str(Request((backend,), "raise")))))
+    else:
+        run = kernel if kernel and fills_outputs else _arranged(op.name, kernel or op.fallback, _blanks(call))
     if call.tensors[0].is_cpu and (indices := call.form.indices()):
         run = _bounded(call, built(run), *indices)
     if _watchers:
         run = partial(_watched, op.name, backend, built(run))
     if copying:
         run = writes.checked(call, run if fills_outputs else None, copying)
+    elif planner and planner.differentiable and call.recording:
+        run = autograd.with_higher_orders(call, run)
     elif kernel and call.recording:
         run = autograd.recorded(call, run, (backend,))
     plans.store(call, request, planned_under, run, choice.verdicts)
     return run
+
+
+def _first_result(run: Run, *args: Any) -> Any:
+    return run(*args)[0]
 
 
 def _blanks(call: Call) -> list[Blank | None]:
@@ -160,7 +173,7 @@ def _request_to_keep(call: Call, request: str | None) -> str | None:
     op = call.op
     first, text = _traced_request(op.name, request, "" if request else preference.current())
     if first == AUTO:
-        if torch.compiler.is_compiling() and not text.endswith("ignore"):
+        if (torch.compiler.is_compiling() or op.in_training is not None) and not text.endswith("ignore"):
             # An exported program should run where opreg is not installed.
             may_keep = call.device.type == "cuda" and not torch.compiler.is_exporting()
             keep = may_keep and op.beats_inductor is not None and op.beats_inductor(call)
@@ -182,6 +195,11 @@ def _traced_request(name: str, request: str | None, preferred: str) -> tuple[str
     # The caller reads the preference, so that Dynamo guards on it and recompiles when it changes.
     asked = _resolve(catalog.OPS[name], request, preferred)
     return asked.backends[0], str(asked)
+
+
+@torch_private.constant_when_traced
+def _twin_serves(request: str) -> bool:
+    return all(backend == AUTO or backend in catalog.BUILT_IN for backend in Request.parse(request).backends)
 
 
 @torch_private.constant_when_traced

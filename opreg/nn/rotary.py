@@ -119,7 +119,7 @@ class RotaryEmbedding(torch.nn.Module):
             return None
         if torch.compiler.is_compiling():  # comparing a symbolic length with the table's would tie the graph to it
             return self._tables[device][-1] if self.max_positions and device in self._tables else None
-        if torch_private.MISSING or torch_private.dispatch_mode_count() or torch_private.functorch_active():
+        if torch_private.MISSING or torch_private.under_dispatch_mode() or torch_private.functorch_active():
             return None
         kept = self._tables.get(device)
         if kept and rows <= kept[-1][0].shape[0]:

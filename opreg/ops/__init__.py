@@ -9,6 +9,7 @@ from opreg.ops.activation import (
     sigmoid_and_mul,
     silu_and_mul,
 )
+from opreg.ops.attention import attention
 from opreg.ops.matmul import matmul
 from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
@@ -17,6 +18,7 @@ from opreg.ops.softmax import softmax
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "bias_act",
     "bias_dropout_add",
     "gelu_and_mul",

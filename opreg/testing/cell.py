@@ -85,8 +85,9 @@ class Cell:
         return self.accepted(sample(self.make(seed)) if sample else record.typical(self.make(seed), tokens))
 
     def accepted(self, arguments: Arguments) -> Arguments:
-        """An outside backend may decline a sample. A built-in one may not, and fails when it is called."""
-        if self.backend not in BUILT_IN and (reason := self.op.explain(**arguments).declined.get(self.backend)):
+        """An outside or specialised backend may decline a sample. Any other may not, and fails when it is called."""
+        may_decline = self.backend not in BUILT_IN or self.backend in self.record.specialised
+        if may_decline and (reason := self.op.explain(**arguments).declined.get(self.backend)):
             raise Skip(f"{self.backend} declined: {reason}")
         return arguments
 
@@ -136,7 +137,7 @@ class Cell:
         """Assert that the block ran the op on the cell's backend, and a built-in backward there too."""
         with watch() as seen:
             yield
-        ran = {backend for name, backend in seen if name == self.name}
+        ran = {backend for name, backend in seen if name in (self.name, self.definition.in_training)}
         # A tracer is shown the fallback's own code, and no plan runs.
         assert self.backend in ran or (not ran and self.backend == "torch"), f"ran on {ran or 'no backend'}"
         if self.backend in BUILT_IN and self.definition.family:

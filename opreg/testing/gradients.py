@@ -134,9 +134,16 @@ def autocast(cell: Cell) -> None:
     other = torch.float16 if cell.dtype == torch.bfloat16 else torch.bfloat16
     under_autocast = torch.autocast(cell.device.type, other)
     arguments = cell.arguments()
-    # A built-in op keeps its dtypes unless it says otherwise. An outside one does what its fallback does.
-    follows = cell.definition.autocast or not cell.definition.check
-    expected = cell.outcome(under_autocast(cell.fallback) if follows else cell.fallback, arguments)
+    lowered = cell.definition.autocast
+    with under_autocast:
+        cell.accepted(arguments)
+
+    def expect(**given: Any) -> Any:
+        """A built-in op lowers what it says, and nothing else. An outside one does what its fallback does."""
+        given |= {name: given[name].to(other) for name in lowered}
+        return (cell.fallback if cell.definition.check else under_autocast(cell.fallback))(**given)
+
+    expected, follows = cell.outcome(expect, arguments), lowered or not cell.definition.check
     cell.op(**arguments)
     with cell.served():
         actual = cell.outcome(under_autocast(cell.op), arguments)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.accelerator import get_accelerator
 from opreg.dispatch.call import as_tuple
 from opreg.registry import get_op
 from opreg.samples import Arguments, map_tensors, tensors_in
@@ -41,8 +40,9 @@ def values(cell: Cell) -> None:
     for other in ("cuda", "triton"):
         if other == cell.backend:
             break  # each pair is compared once
-        if get_accelerator().status(other).available and cell.definition.kernel(other):
-            cell.assert_agree(actual, cell.outcome(get_op(cell.name, backend=other), arguments, incoming=incoming))
+        rival = get_op(cell.name, backend=other)
+        if rival.explain(**arguments).backend == other:
+            cell.assert_agree(actual, cell.outcome(rival, arguments, incoming=incoming))
 
 
 def _poison(outcome: Outcome) -> None:

@@ -72,7 +72,8 @@ def compile_cubin(variant: Variant, arch: int) -> bytes:
         raise BrokenBackendError(str(status))
     from cuda.bindings import nvrtc
 
-    files, options = _files(), [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{arch}")]
+    target = "90a" if arch == 90 else arch  # with wgmma
+    files, options = _files(), [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{target}")]
     if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
         options.append(b"--no-cache")  # NVRTC's own cache would start the driver
     source = variant.source().encode()

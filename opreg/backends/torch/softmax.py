@@ -14,7 +14,7 @@ def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device).unsqueeze(-1)
 
 
-def _scores(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
+def scores_of(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
     scores = x if scale == 1 else widen(x) * scale
     for term in as_list(bias):
         scores = widen(scores) + widen(term, x)
@@ -27,7 +27,7 @@ def _scores(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: boo
 
 def softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
     """The fallback, spelt out so that a row with nothing left has zeros, and zeros for all its derivatives."""
-    scores = widen(_scores(x, mask, bias, scale, causal))
+    scores = widen(scores_of(x, mask, bias, scale, causal))
     if x.shape[-1] == 0:
         return cast(scores + 0, x.dtype)
     terms = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)).exp()
@@ -37,7 +37,7 @@ def softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: boo
 
 def eager_softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
     """The same through the builtin, for calls whose derivative comes from the op's own backward."""
-    scores = _scores(x, mask, bias, scale, causal)
+    scores = scores_of(x, mask, bias, scale, causal)
     y = torch.softmax(scores, -1)
     # The builtin gives NaN for a row with nothing left. A CPU can look for one at next to no cost.
     if y.numel() and not (y.is_cpu and (first := y.select(-1, 0)).equal(first)):

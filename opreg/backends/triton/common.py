@@ -66,3 +66,28 @@ def dot(a: tensor, b: tensor, sums: tensor, TF32: constexpr) -> tensor:
     if INTERPRETED:  # it would multiply the bits of bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, sums, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def matrix_tile(
+    base: tensor,
+    start: tensor,
+    steps: tl.tuple,
+    first: tensor,
+    second: tensor,
+    lengths: tl.tuple,
+    SECOND_IS_INNER: constexpr,
+    RUN: constexpr,
+) -> tl.tuple:
+    """Pointers to the elements (first, second) of a matrix, and which of them are inside it.
+
+    RUN is along the inner dimension, as `locate` takes it, and divides that dimension's length.
+    """
+    FACTOR: constexpr = RUN if RUN > 0 else 1
+    if SECOND_IS_INNER:
+        pointers = locate(base, start + first * steps[0], second, steps[1], RUN)
+        inside = (first < lengths[0]) & (second < multiple(lengths[1], FACTOR))
+    else:
+        pointers = locate(base, start + second * steps[1], first, steps[0], RUN)
+        inside = (first < multiple(lengths[0], FACTOR)) & (second < lengths[1])
+    return pointers, inside

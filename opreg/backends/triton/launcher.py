@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     asserts: bool
+    stages: int
 
     def compile(self, target: Any = None) -> Any:
         names = triton_private.parameter_names(self.kernel)
@@ -49,6 +50,7 @@ class Variant(NamedTuple):
         # Without fusion the compiler joins no multiply and add on its own, so all variants round alike.
         options = {
             "num_warps": self.warps,
+            "num_stages": self.stages,
             "enable_fp_fusion": False,
             "debug": self.asserts,
             "sanitize_overflow": False,
@@ -67,12 +69,13 @@ class Launch(NamedTuple):
     integers: Integers
     floats: Sequence[float] = ()
     asserts: bool = False  # keep the kernel's `tl.device_assert`
+    stages: int = 1  # of a `for` loop's pipeline
 
     def variant(self) -> Variant:
         live = tuple(map(_describe, self.live))
         integers = tuple([("i64",) * len(item) if isinstance(item, tuple) else "i64" for item in self.integers])
         constants = tuple(self.constants.items())
-        return Variant(self.kernel, live, integers, len(self.floats), constants, self.warps, self.asserts)
+        return Variant(self.kernel, live, integers, len(self.floats), constants, self.warps, self.asserts, self.stages)
 
     def emit(self, code: Code, device: torch.device, values: Sequence[str]) -> None:
         arguments, fixed = f"{', '.join(values)}, *$fixed", (*self.integers, *self.floats)

@@ -8,27 +8,11 @@ from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
 from opreg.backends.schedule import ceil_div
-from opreg.backends.triton.common import dot, locate, multiple, narrow
+from opreg.backends.triton.common import dot, matrix_tile, multiple, narrow
 from opreg.backends.triton.launcher import Launch, register
 from opreg.backends.triton.rows import offset_of
 from opreg.forms.matmul import Matmul
 from opreg.ops.matmul import matmul
-
-
-@triton.jit
-def _tile(
-    base: tensor, start: tensor, steps: tl.tuple, first: tensor, second: tensor, lengths: tl.tuple, READING: constexpr
-) -> tl.tuple:
-    """Pointers to the elements (first, second) of a matrix, and which of them are inside it."""
-    RUN: constexpr = READING[1]
-    FACTOR: constexpr = RUN if RUN > 0 else 1
-    if READING[0]:
-        pointers = locate(base, start + first * steps[0], second, steps[1], RUN)
-        inside = (first < lengths[0]) & (second < multiple(lengths[1], FACTOR))
-    else:
-        pointers = locate(base, start + second * steps[1], first, steps[0], RUN)
-        inside = (first < multiple(lengths[0], FACTOR)) & (second < lengths[1])
-    return pointers, inside
 
 
 @triton.jit
@@ -48,11 +32,13 @@ def matmul_tiles(
     sums, done = tl.zeros((TILE_M, TILE_N), tl.float32), tl.cast(0, tl.int64)
     while done < k:
         inner = multiple(done, TILE_K) + tl.arange(0, TILE_K)
-        left = _tile(a, a_start, a_steps, row, inner[None, :], (m, k), A)
-        right = _tile(b, b_start, b_steps, column, inner[:, None], (n, k), B)
+        left = matrix_tile(a, a_start, a_steps, row, inner[None, :], (m, k), A[0], A[1])
+        right = matrix_tile(b, b_start, b_steps, column, inner[:, None], (n, k), B[0], B[1])
         sums = dot(tl.load(left[0], left[1], 0), tl.load(right[0], right[1], 0), sums, TF32)
         done += TILE_K
-    pointers, inside = _tile(out, offset_of(batch, out_batch, batches), out_steps, row, column, (m, n), OUT)
+    pointers, inside = matrix_tile(
+        out, offset_of(batch, out_batch, batches), out_steps, row, column, (m, n), OUT[0], OUT[1]
+    )
     tl.store(pointers, narrow(sums, out.dtype.element_ty), inside)
 
 

@@ -164,3 +164,50 @@ template <bool TRANSPOSED> void load_matrices(u32 (&words)[4], const void* row) 
 MULTIPLY(half, "f16")
 MULTIPLY(bfloat16, "bf16")
 #undef MULTIPLY
+
+// The rest is for Hopper alone.
+
+template <class T> T& dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return *reinterpret_cast<T*>(memory);
+}
+
+// Starts copying 16 bytes to shared memory, past the L1; or zeros, unless `live`.
+inline void copy_async(void* to, const void* from, bool live) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live ? 16 : 0) : "memory");
+}
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's LATEST commits, and lets wgmma see them, and its other stores, after a barrier.
+template <int LATEST> void await_copies() {
+  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(LATEST) : "memory");
+}
+
+// wgmma: four warps multiply 64 x 16 elements in registers by 16 x 2·COUNT in shared memory, in the background.
+
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from reading sums before the wait that precedes this.
+template <int COUNT> void settled(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+#define EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define WGMMA(T, name, COUNT, shape, operands, adds, transposed, ...) \
+  template <bool ALONG_N> void product(T, float (&d)[COUNT], const u32* a, u64 b, bool add) { \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned." shape ".f32." name "." name " " \
+                 operands ", p, 1, 1, " transposed "; }" \
+                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(add)), "n"(int(ALONG_N))); \
+  }
+#define FIRST_8 "{%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PRODUCTS(T, name) \
+  WGMMA(T, name, 8, "m64n16k16", FIRST_8 "}, {%8, %9, %10, %11}, %12", "%13", "%14", EIGHT(0)) \
+  WGMMA(T, name, 16, "m64n32k16", FIRST_16 "}, {%16, %17, %18, %19}, %20", "%21", "%22", EIGHT(0), EIGHT(8)) \
+  WGMMA(T, name, 32, "m64n64k16", FIRST_32 "}, {%32, %33, %34, %35}, %36", "%37", "%38", EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24))
+PRODUCTS(half, "f16")
+PRODUCTS(bfloat16, "bf16")

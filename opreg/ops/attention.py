@@ -1,0 +1,129 @@
+"""Fused attention with a mask and biases, as protein models need it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import torch_private
+from opreg.backends.torch import attention as fallback
+from opreg.catalog import Planner
+from opreg.contract import Gradient, like
+from opreg.dispatch.call import Call, find_tensors
+from opreg.forms import attention as forms
+from opreg.registry import define
+from opreg.sharding import Split, along
+
+
+@define("_attention_backward", check=forms.attention_backward)
+def attention_backward(
+    grad: Tensor, out: Tensor, statistics: Tensor, biases_need: Sequence[bool],
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool,
+) -> Any:  # fmt: skip
+    return fallback.attention_backward(grad, biases_need, q, k, v, mask, bias, scale, causal)
+
+
+def _gradient(
+    on: Any, grads: Any, needs: Any, outputs: Any, q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: Any
+) -> Any:
+    listed = isinstance(needs[3], list)
+    biases_need = [need is not None for need in (needs[3] if listed else needs[3:])]
+    # The result's own layout, which the kernels read quickest. A gradient that has it already is not copied.
+    grad = like(outputs[0]).arrange(grads[0])
+    grad = grad.clone() if grad.storage_offset() % 8 else grad
+    out, statistics = (output.detach() for output in outputs)
+    *d_inputs, first, second = on(attention_backward)(
+        grad, out, statistics, biases_need, q, k, v, mask, bias, scale, causal
+    )
+    return *d_inputs, [first, second] if listed else first
+
+
+@define(
+    "_attention_for_training",
+    check=forms.attention_for_training,
+    gradient=Gradient(("q", "k", "v", "bias"), _gradient),
+    beats_inductor=lambda call: True,
+)
+def attention_for_training(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool
+) -> Any:
+    options = mask, bias, scale, causal
+    return fallback.attention(q, k, v, *options), fallback.statistics(q, k, *options)
+
+
+def _sharding(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: bool) -> Split:
+    """Along batch, heads and queries. Heads must divide at the same places in q and in k, or k must have only one."""
+    heads, kv_heads, head_dim = q.shape[-3], k.shape[-3], q.ndim - 3
+    ranks = 1
+    for x in (q, k, v):
+        if hasattr(x, "device_mesh"):
+            sizes = [x.device_mesh.size(i) for i, placement in enumerate(x.placements) if placement.is_shard(head_dim)]  # type: ignore[attr-defined]
+            ranks = max(ranks, torch.Size(sizes).numel())
+    whole = head_dim if heads != kv_heads and kv_heads != 1 and kv_heads % ranks else None
+
+    def labels(x: Tensor, last_whole: int) -> tuple[int | None, ...]:
+        return tuple([None if label == whole else label for label in along(x, q, last_whole)])
+
+    by_query = [labels(x, 2 if causal else 1) for x in (q, *find_tensors((mask, bias))[1])]
+    return Split([by_query[0], labels(k, 2), labels(v, 2), *by_query[1:]])
+
+
+def without_bias(call: Call) -> str | None:
+    return None if call.form.biases else "without a bias, SDPA is as fast"
+
+
+@define(
+    "attention",
+    check=forms.attention,
+    sharding=_sharding,
+    beats_inductor=lambda call: len(call.form.biases) > 0,
+    autocast=("q", "k", "v"),
+    in_training="_attention_for_training",
+)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """softmax(q·kᵀ · scale + bias) · v, among the keys that the mask keeps.
+
+    The kernels never store the scores, and sum a shared bias's gradient as they go. They round probabilities to `q`'s
+    dtype before the second product, and all else is float32. The result is dense, with its dimensions in `q`'s memory
+    order. A query with no key left gives zeros. A NaN in a masked row of `k` or `v` may still spread.
+
+    The triton backend takes head sizes up to 128. The cuda backend is for Hopper GPUs, half precision, head sizes of
+    16, 32 or 64, one bias of `q`'s dtype and a key mask, and declines the rest. Without a bias, SDPA is the automatic
+    choice.
+
+    Args:
+        q: `[..., H, Sq, D]`.
+        k, v: `[..., Hkv, Sk, D]`. Query head h uses head h // (H / Hkv). `v` may have another head size.
+        mask, bias: as in `softmax`, for scores of shape `[..., H, Sq, Sk]`.
+        scale: 1 / √D by default.
+        causal: the last query sees the last key, so one query sees a whole cache. SDPA's `is_causal` aligns to the
+            first key instead.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 48, 4, 48, 32)
+        >>> pair_bias, key_mask = torch.randn(1, 1, 4, 48, 48), torch.rand(1, 48, 1, 1, 48) > 0.1
+        >>> opreg.ops.attention(q, k, v, key_mask, pair_bias).shape
+        torch.Size([1, 48, 4, 48, 32])
+    """
+    traced = torch.compiler.is_compiling() or torch_private.under_dispatch_mode()
+    use = fallback.sdpa if traced and fallback.fits_sdpa(q, v, bias) else fallback.attention
+    return use(q, k, v, mask, bias, scale, causal)
+
+
+def _not_for_sdpa(call: Call) -> str | None:
+    return None if fallback.fits_sdpa(call.form.q, call.form.v, call.form.biases) else "SDPA would give another result"
+
+
+attention.register("torch")(
+    Planner(lambda call: fallback.sdpa, _not_for_sdpa, fills_outputs=False, differentiable=True)
+)

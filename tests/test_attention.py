@@ -1,0 +1,116 @@
+"""What is particular to attention. The matrix covers the rest."""
+
+import pytest
+import torch
+
+import opreg
+from opreg.samples import Make
+from opreg.samples.attention import reference
+from opreg.samples.softmax import mask_of
+from opreg.testing import assert_close
+from opreg.testing.compare import worst_error
+
+pytestmark = pytest.mark.inference_ops
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+@pytest.fixture
+def op(backend):
+    if backend == "cuda" and opreg.get_accelerator().gpu.arch != 90:
+        pytest.skip("the CUDA kernel needs a Hopper GPU")
+    return opreg.get_op("attention", backend=backend)
+
+
+def with_gradients(function, grad, q, k, v, mask, bias, dtype=None):
+    q, k, v, bias = leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in (q, k, v, bias)]
+    out = function(q, k, v, mask, bias)
+    return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+
+@pytest.mark.parametrize("n", [32, 129, 256, 700, 1600])
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+def test_fastfold_check(n, dtype, op, backend, device):
+    if (backend, dtype) == ("cuda", torch.float32):
+        pytest.skip("the CUDA kernel is for half precision")
+    if device.type != "cuda" and n > (129 if backend == "torch" else 32):
+        pytest.skip("needs a GPU at this size")
+    make = Make(device, dtype)
+    for batch in [(3, 1), (3, 2), (2,)] if device.type == "cuda" and n < 700 else [(2,)]:
+        rows = 8 if device.type == "cuda" else 2
+        q, k, v, grad = make.uniform(4, *batch, rows, 4, n, 32)
+        inputs = q, k, v, mask_of(*batch, rows, 1, 1, n)(make), make.uniform(*batch, 1, 4, n, n)
+        actual, exact = (
+            with_gradients(op, grad - 0.5, *inputs),
+            with_gradients(reference, grad - 0.5, *inputs, torch.float64),
+        )
+        two_roundings = 2 * torch.finfo(dtype).eps if dtype in HALVES else 2**-17
+        torch.testing.assert_close(actual[0].double(), exact[0], rtol=two_roundings, atol=0)
+        # These inputs are all positive, so most of each gradient cancels, and what the roundings leave counts for more.
+        for mine, theirs in zip(actual[1:], exact[1:]):
+            assert (mine - theirs).norm() <= 2 * two_roundings * theirs.norm()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_scores_far_from_zero_and_rising_from_key_to_key(dtype, op, device):
+    make = Make(device, dtype)
+    q, (k, v), grad = make.normal(2, 1, 6, 32) / 4, make.normal(2, 2, 1, 200, 32), make.normal(2, 1, 6, 32)
+    ramp = torch.linspace(0, 1, 200, device=device)
+    bias = torch.stack((80 * ramp, -80 * ramp, ramp - 40, ramp + 40, 600 * ramp - 300, 1000 + ramp)).to(dtype)
+    inputs = q, k, v, mask_of(2, 1, 1, 200)(make), bias
+    actual, exact = with_gradients(op, grad, *inputs), with_gradients(reference, grad, *inputs, torch.float64)
+    assert_close(actual[:1], exact[:1], dtype)
+    # Where one key has nearly all the weight, its gradient is a small difference of rounded terms.
+    assert all(
+        (mine - theirs).norm() <= 2 * torch.finfo(dtype).eps * theirs.norm() for mine, theirs in zip(actual, exact)
+    )
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_huge_bias_over_a_whole_row(dtype, op, device):
+    make, lowest = Make(device, dtype), torch.finfo(dtype).min
+    q, (k, v), grad = make.normal(2, 1, 3, 32) / 4, make.normal(2, 2, 1, 100, 32), make.normal(2, 1, 3, 32)
+    bias = torch.tensor([[max(-1e5, lowest)], [max(-1e9, lowest)], [lowest]], dtype=dtype, device=device).repeat(1, 100)
+    # The scores are float32, and lose what float32 loses.
+    expected = with_gradients(reference, grad, q, k, v, None, bias, torch.float32)
+    for mine, theirs in zip(with_gradients(op, grad, q, k, v, None, bias), expected):
+        assert worst_error(mine, theirs)[0] <= 2**-6  # float32's spacing at 1e5 is 2^-7
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_everything_masked_gives_zeros(with_bias, op, backend, device):
+    if backend == "cuda" and not with_bias:
+        pytest.skip("the CUDA kernel needs a bias")
+    leaves = [x.requires_grad_() for x in Make(device, torch.bfloat16).normal(4, 2, 1, 32, 32)][: 3 + with_bias]
+    out = op(*leaves[:3], torch.zeros(32, dtype=torch.bool, device=device), leaves[3:])
+    assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
+def test_without_a_bias_sdpa_runs_and_still_has_a_second_derivative(device):
+    q, k, v = (x.requires_grad_() for x in Make(device, torch.float32).normal(3, 1, 2, 8, 16))
+    assert opreg.ops.attention.explain(q, k, v).backend == "torch"
+    assert "ScaledDotProduct" in str(opreg.ops.attention(q, k, v).grad_fn.next_functions)
+    results = []
+    for function in (opreg.ops.attention, reference):
+        (dq,) = torch.autograd.grad(function(q, k, v, causal=True).square().sum(), q, create_graph=True)
+        results.append(torch.autograd.grad(dq.square().sum(), (q, k, v)))
+    assert_close(*results, torch.float32)
+
+
+def test_a_misaligned_call_leaves_the_hopper_kernels_plan(gpu):
+    make = Make(gpu, torch.bfloat16)
+    memory, bias = make.normal(8 * 40 * 32 + 1), make.normal(40, 40)
+    for x in (memory[:-1].view(8, 1, 40, 32), memory[1:].view(8, 1, 40, 32)):
+        assert_close([opreg.ops.attention(x, x, x, bias=bias)], [reference(*[x.double()] * 3, bias=bias)], x.dtype)
+
+
+def test_memory_stays_near_that_of_the_inputs(op, backend, gpu):
+    if backend == "torch":
+        pytest.skip("the fallback stores the scores")
+    make = Make(gpu, torch.bfloat16)
+    q, k, v, grad = make.normal(4, 256, 2, 1024, 16)
+    inputs = q, k, v, mask_of(256, 1, 1, 1024)(make), make.normal(2, 1024, 1024)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with_gradients(op, grad, *inputs)
+    assert torch.cuda.max_memory_allocated() - before < 3 * sum(x.nbytes for x in inputs)
