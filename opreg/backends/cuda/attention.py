@@ -20,6 +20,7 @@ from opreg.ops.attention import attention, attention_backward, attention_for_tra
 # For each head size, the crews in a block. The largest needs the registers of both.
 CREWS = {16: 2, 32: 2, 64: 1}
 STEPS = {"QueryGradients": 32, "KeyGradients": 32, "bias": 32}
+STAGES = 5  # more would take the L1 that holds the bias
 FEWEST_SHARING = 4  # matrices for each bias, below which rearranging it costs more than it saves
 
 
@@ -82,7 +83,7 @@ class _Passes:
         }
 
     def _tile_bytes(self) -> int:
-        return 128 * self.form.q.shape[-1] + 128
+        return 128 * self.form.q.shape[-1]
 
     def tiled_bias(self, transposed: bool) -> tuple[Blank, Launch]:
         bias, flip = self.bias, -1 if transposed else 1
@@ -114,23 +115,34 @@ class _Passes:
     def along_strips(self, name: str, tiles: Blank, *results: Blank | None) -> Launch:
         strips, crews = self.strips[name == "KeyGradients"], CREWS[self.form.q.shape[-1]]
         constants, live, integers, parts = self._call(tiles, results, self.groups * strips, crews)
-        shared = crews * 4 * (2 * self._tile_bytes() + 1024)
-        constants |= {"Pass": name, "CREWS": crews, "STEP": STEPS.get(name, 32), "SHARED_BYTES": shared}
+        shared = crews * (STAGES * (2 * self._tile_bytes() + 1024) + 1024)
+        constants |= {
+            "Pass": name,
+            "CREWS": crews,
+            "STAGES": STAGES,
+            "STEP": STEPS.get(name, 32),
+            "SHARED_BYTES": shared,
+        }
         integers = (*integers, divider(strips), divider(parts))
         blocks = self.groups * parts * strips
         return Launch(
-            "attention_strips", constants, blocks, (256 * crews, 1), live, integers, (self.form.scale,), shared
+            "attention_strips", constants, blocks, (256 * crews + 128, 1), live, integers, (self.form.scale,), shared
         )
 
     def bias_gradient(self, tiles: Blank, d_bias: Blank) -> list[Launch]:
         blocks, size = self.groups * prod(self.strips), prod(d_bias.shape)
         constants, live, integers, parts = self._call(tiles, (None, None), blocks, 1)
         live[-2] = partials = Blank((parts, size), torch.float32)
-        shared = 3 * (8 * self._tile_bytes() + 2 * (1024 + 768))
-        constants |= {"STEP": STEPS["bias"], "SHARED_BYTES": shared}
+        stages = 3 if self.form.q.shape[-1] == 64 else 4
+        shared = stages * (8 * self._tile_bytes() + 4096) + 1024
+        constants |= {
+            "STAGES": stages,
+            "STEP": 16 if self.form.q.shape[-1] == 64 else STEPS["bias"],
+            "SHARED_BYTES": shared,
+        }
         integers = (*integers, *map(divider, self.strips[::-1]), divider(parts), size)
         launch = Launch(
-            "attention_bias_gradient", constants, blocks * parts, (512, 1), live, integers, (self.form.scale,), shared
+            "attention_bias_gradient", constants, blocks * parts, (640, 1), live, integers, (self.form.scale,), shared
         )
         return [launch, column_sums(partials, d_bias, None)]
 

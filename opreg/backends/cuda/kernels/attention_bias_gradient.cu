@@ -1,7 +1,7 @@
 // The gradient of a shared bias. A block keeps 128 x 128 of its sums in registers, and goes through the matrices that
-// share it. Each of the four warpgroups has a quarter of the tile, and fetches one of q, the gradient, k and v.
+// share it. Each of the four warpgroups has a quarter of the tile. Four more warps copy q, the gradient, k and v.
 //
-// Constants: STEP, the columns taken at a time; SHARED_BYTES; those of attention.cuh.
+// Constants: STAGES; STEP, the columns taken at a time; SHARED_BYTES; those of attention.cuh.
 
 #include "attention.cuh"
 
@@ -11,59 +11,56 @@ struct Args : Call {
   float scale;
 };
 
-constexpr int STAGES = 3, AHEAD = 2;
-
 struct Stage {
   Tile tiles[4][2];
   MaskTile masks[2];
   Normalizers normalizers[2];
 };
-static_assert(sizeof(Stage[STAGES]) <= SHARED_BYTES);
+using Stages = Ring<Stage, STAGES>;
+static_assert(sizeof(Stages) <= SHARED_BYTES);
 
-KERNEL(512, 1) attention_bias_gradient(const __grid_constant__ Args args) {
-  Index group = blockIdx.x;
-  const int left = args.key_strips.peel(group) * 128, top = args.query_strips.peel(group) * 128, part = args.blocks.peel(group);
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), lower = warpgroup / 2, right = warpgroup % 2;
-  const int thread = threadIdx.x % 128, queries = args.queries, keys = args.keys, key_tiles = (keys + 63) / 64;
-  const Index start = group * args.members + part, end = (group + 1) * args.members, stride = args.parts;
-  Stage* stages = dynamic_shared<Stage[STAGES]>();
+struct Share {
+  int left, top, part;
+  Index group, start, end;
 
-  const int operand = warpgroup == 0 ? Q : warpgroup == 1 ? GRAD : warpgroup == 2 ? K : V;
-  const int first = lower ? left : top, tokens = (lower ? keys : queries) - first;
+  Share(const Args& args) {
+    group = blockIdx.x;
+    left = args.key_strips.peel(group) * 128, top = args.query_strips.peel(group) * 128, part = args.blocks.peel(group);
+    start = group * args.members + part, end = (group + 1) * args.members;
+  }
+};
+
+// Warps 0 and 1 also bring half of the normalizers each, and warps 2 and 3 half of the mask.
+inline void copy(const Args& args, Stages::Cursor cursor, int warp) {
+  const Share share(args);
+  const int operand = warp == 0 ? Q : warp == 1 ? GRAD : warp == 2 ? K : V, side = warp % 2;
+  const bool of_keys = warp >= 2;
+  const int first = of_keys ? share.left : share.top, tokens = (of_keys ? args.keys : args.queries) - first;
   const Index step = args.step(operand);
-  const Copier<128, 128> copy;
-  const T* origin = static_cast<const T*>(args.batches.data[operand]) + (first * step + copy.offset(step));
-  RunOf<Mask> mask = {};  // on its way, for the stage that was filled last
-  auto fill = [&](Stage& stage, Stage& previous, Index batch) {
-    if (warpgroup == 2) previous.masks[thread / 64].set(thread % 64, thread < tokens && mask.nonzero(0));
-    if (batch < end) {
-      const Place place = args.batches.place(batch);
-      copy(stage.tiles[warpgroup], origin + args.batches.offset(operand, place), step, tokens);
-      if (warpgroup == 2) mask = args.mask(place).load({left + thread, thread < tokens});
-      if (warpgroup == 0 && thread < sizeof(stage.normalizers) / 16) {
-        const Normalizers* kept = args.normalizers + (i64(batch) * args.query_strips.size * 2 + top / 64);
-        copy_async(reinterpret_cast<uint4*>(stage.normalizers) + thread, reinterpret_cast<const uint4*>(kept) + thread, true);
-      }
-    }
-    commit_copies();
-  };
+  for (Index batch = share.start; batch < share.end; batch += args.parts) {
+    const Place place = args.batches.place(batch);
+    const MaskTile::Loaded mask(args.mask(place), first + 64 * side, of_keys ? tokens - 64 * side : 0);
+    Stage& stage = cursor.when_empty();
+    UNROLLED(i, 2) stage.tiles[warp][i].fetch(args.matrix(operand, place) + (first + 64 * i) * step, step, tokens - 64 * i);
+    if (!of_keys) fetch(stage.normalizers[side], args.normalizers[i64(batch) * args.query_strips.size * 2 + first / 64 + side]);
+    cursor.filled().arrive_after_copies();
+    if (of_keys) stage.masks[side].set(mask), cursor.filled().arrive();
+    cursor.advance();
+  }
+  finish_copies();
+}
 
-  await_inputs();
-  UNROLLED(i, AHEAD) fill(stages[i], stages[(i + STAGES - 1) % STAGES], start + i * stride);
-  BiasRun bias[4];
-  const i64 tile = (i64(group) * args.query_strips.size * 2 + top / 64 + lower) * key_tiles + left / 64 + right;
-  UNROLLED(i, 4) bias[i] = load<8, true>(args.bias, tile * BIAS_TILE + i * 1024 + thread * 8, 1, left / 64 + right < key_tiles);
+inline void compute(const Args& args, Stages::Cursor cursor, int lower, int right) {
+  const Share share(args);
+  const int queries = args.queries, keys = args.keys, key_tiles = (keys + 63) / 64;
+  // A quarter that lies past the last key is all masked, so any bias will do for it.
+  const i64 tile = (i64(share.group) * args.query_strips.size * 2 + share.top / 64 + lower) * key_tiles;
+  const T* bias_tile = args.bias + ((tile + min(share.left / 64 + right, key_tiles - 1)) * BIAS_TILE + threadIdx.x % 128 * 8);
+  const Ones ones;
   float sums[32] = {};
 
-  int now = 0, next = 1, last = 2;
-  for (Index batch = start; batch < end; batch += stride) {
-    await_copies<AHEAD - 1>();
-    __syncthreads();
-    fill(stages[last], stages[next], batch + AHEAD * stride);
-    const Stage& stage = stages[now];
-    const int done = now;
-    now = next, next = last, last = done;
-
+  for (Index batch = share.start; batch < share.end; batch += args.parts) {
+    const Stage& stage = cursor.when_full();
     Held q, grad;
     q.load(stage.tiles[0][lower]), grad.load(stage.tiles[1][lower]);
     const Normalizers& kept = stage.normalizers[lower];
@@ -73,24 +70,46 @@ KERNEL(512, 1) attention_bias_gradient(const __grid_constant__ Args args) {
       peak[h] = kept.peak[row], logarithm[h] = kept.logarithm[row], delta[h] = kept.delta[row];
     }
     UNROLLED(turn, 64 / STEP) {
+      BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
+      load_bias(bias, bias_tile, turn * STEP);
+      if (turn > 0) settled(sums);  // or the compiler would overlap two turns, and run out of registers
       begin_products();
       q.times(stage.tiles[2][right], turn * STEP, scores);
-      stage.masks[right].add_to(scores, turn * STEP);
+      stage.masks[right].add_to(scores, ones, turn * STEP);
       grad.times(stage.tiles[3][right], turn * STEP, products);
       commit_products();
       await_products();
       settled(scores), settled(products);
+      if (turn == 64 / STEP - 1) cursor.release(cursor.advance());
       UNROLLED(i, STEP / 2) {
-        const int h = i / 2 % 2, at = turn * STEP / 2 + i;
-        sums[at] = fmaf(probability(scores[i], args.scale, bias[at / 8][at % 8], peak[h], logarithm[h]), products[i] - delta[h], sums[at]);
+        const int h = i / 2 % 2;
+        float& sum = sums[turn * STEP / 2 + i];
+        sum = fmaf(probability(scores[i], args.scale, bias[i / 8][i % 8], peak[h], logarithm[h]), products[i] - delta[h], sum);
       }
     }
   }
 
-  float* partials = static_cast<float*>(args.batches.data[FIRST_RESULT]) + part * args.part_size + i64(group) * queries * keys;
+  float* partials = static_cast<float*>(args.batches.data[FIRST_RESULT]);
+  partials += share.part * args.part_size + i64(share.group) * queries * keys;
   UNROLLED(i, 32) {
-    const int query = top + 64 * lower + first_row() + i / 2 % 2 * 8, key = left + 64 * right + i / 4 * 8 + first_column() + i % 2;
+    const int query = share.top + 64 * lower + first_row() + i / 2 % 2 * 8;
+    const int key = share.left + 64 * right + i / 4 * 8 + first_column() + i % 2;
     if (query < queries && key < keys) partials[i64(query) * keys + key] = sums[i];
+  }
+}
+
+KERNEL(640, 1) attention_bias_gradient(const __grid_constant__ Args args) {
+  Stages& ring = dynamic_shared<Stages>();
+  ring.open(threadIdx.x, 6 * 32, 16);
+  __syncthreads();
+  await_inputs();
+  const int warp = warp_number();
+  if (warp < 16) {
+    claim_registers<COMPUTING_REGISTERS>();
+    compute(args, {ring}, warp / 8, warp / 4 % 2);
+  } else {
+    release_registers<COPYING_REGISTERS>();
+    copy(args, {ring}, warp % 4);
   }
 }

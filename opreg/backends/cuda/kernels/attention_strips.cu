@@ -2,9 +2,9 @@
 //
 // A block keeps one strip of 128 rows of the bias, which so stays in its L1, and goes through the matrices that share
 // it. A row is a query, and keys stream past; for dk and dv it is the other way round. The block has CREWS of two
-// warpgroups, and each crew works on a matrix of its own, with its own pipeline.
+// warpgroups, and each crew works on a matrix of its own, which two copying warps bring to it.
 //
-// Constants: Pass; CREWS; STEP, the columns that the backward takes at a time; SHARED_BYTES; those of attention.cuh.
+// Constants: Pass; CREWS; STAGES; STEP, the columns that the backward takes at a time; SHARED_BYTES; those of attention.cuh.
 
 #include "attention.cuh"
 
@@ -13,27 +13,31 @@ struct Args : Call {
   float scale;
 };
 
-// A stage is refilled two turns after its own, because its last product runs on into the next turn.
-constexpr int STAGES = 4, AHEAD = 2;
-
 struct Stage {
-  Tile first, second;  // k and v, or q and the gradient
+  Tile first, second;  // k and v, or q and the gradient; or one operand's rows, for the crew's two warpgroups
   union {
     MaskTile mask;
     Normalizers normalizers;
   };
 };
-static_assert(sizeof(Stage[CREWS][STAGES]) <= SHARED_BYTES);
+using Stages = Ring<Stage, STAGES>;
+static_assert(sizeof(Stages[CREWS]) <= SHARED_BYTES);
 
 // One matrix, as one warpgroup sees it.
 struct Rows {
   const Args& args;
+  Stages::Cursor& cursor;
   Index batch;
   Place place;
   int top, count;  // `count` rows from `top` on exist
 
   T* of(Operand operand) const { return args.matrix(operand, place) + top * args.step(operand); }
-  void load(Held& held, Operand operand) const { held.load(of(operand), args.step(operand), count); }
+  // The rows of the next operand in the pass's `held`.
+  void load(Held& held) const {
+    const Stage& stage = cursor.when_full();
+    held.load(top % 128 ? stage.second : stage.first);
+    cursor.release(cursor.advance());
+  }
   void store(Sums& sums, Operand operand, const float (&factors)[2]) const { sums.store(of(operand), args.step(operand), count, factors); }
   float* statistic(int line, int h) const {
     return args.matrix<float>(STATISTICS, place) + (line * args.step(STATISTICS) + top + first_row() + 8 * h);
@@ -41,28 +45,26 @@ struct Rows {
   bool has(int h) const { return first_row() + 8 * h < count; }
 };
 
-template <int COUNT> void load_bias(BiasRun (&bias)[COUNT], const T* tile, int first) {
-  UNROLLED(i, COUNT) bias[i] = load<8, true>(tile, (first / 16 + i) * 1024, 1);
-}
-
 // A running maximum would cost a fifth of the time. Instead terms are taken below a guess at it, 0 at first, and the
 // guess is corrected only when a row's total leaves the range in which T holds the terms well.
 struct Forward {
   static constexpr bool BY_QUERY = true;
+  static constexpr int HELD = 1;
+  static Operand held(int) { return Q; }
   static constexpr float LEAST = same_type<T, half> ? 0x1p-4f : 0x1p-30f, MOST = same_type<T, half> ? 0x1p15f : 0x1p30f;
   Held q;
   Sums out;
   float peak[2] = {}, shift[2] = {}, total[2] = {};
 
-  Forward(const Rows& rows) { rows.load(q, Q); }
+  Forward(const Rows& rows) { rows.load(q); }
 
-  void visit(const Stage& stage, const T* bias_tile, float scale) {
+  void visit(const Stage& stage, const T* bias_tile, float scale, const Ones& ones) {
     BiasRun bias[4];
     float scores[32];
     load_bias(bias, bias_tile, 0);
     begin_products();
     q.times(stage.first, 0, scores);
-    stage.mask.add_to(scores, 0);
+    stage.mask.add_to(scores, ones, 0);
     commit_products();
     await_products();
     settled(scores), settled(out.at);
@@ -80,6 +82,7 @@ struct Forward {
     exponentiate([&](int i) { return fmaf(scores[i], scale * LOG2E, fmaf(bias[i / 8][i % 8], LOG2E, shift[i / 2 % 2])); });
 
     if (__any_sync(~0u, !(LEAST <= grown[0] && grown[0] <= MOST && LEAST <= grown[1] && grown[1] <= MOST))) {
+      load_bias(bias, bias_tile, 0);  // again, so that it need not stay in registers
       float highest[2] = {-infinity(), -infinity()};
       UNROLLED(i, 32) {
         if (scores[i] != -infinity()) scores[i] = fmaf(scores[i], scale, bias[i / 8][i % 8]);  // a masked NaN stays out
@@ -120,13 +123,15 @@ struct Forward {
 // A score's gradient is its probability times (grad · v - delta), where delta is grad · out.
 struct QueryGradients {
   static constexpr bool BY_QUERY = true;
+  static constexpr int HELD = 3;
+  static Operand held(int i) { return i == 0 ? Q : i == 1 ? GRAD : OUT; }
   Held q, grad;
   Sums dq;
   float peak[2], logarithm[2], delta[2] = {};
 
   QueryGradients(const Rows& rows) {
     Held out;
-    rows.load(q, Q), rows.load(grad, GRAD), rows.load(out, OUT);
+    rows.load(q), rows.load(grad), rows.load(out);
     UNROLLED(h, 2) {
       peak[h] = rows.has(h) ? *rows.statistic(0, h) : 0.f;
       logarithm[h] = rows.has(h) ? *rows.statistic(1, h) : infinity();
@@ -140,14 +145,14 @@ struct QueryGradients {
     }
   }
 
-  void visit(const Stage& stage, const T* bias_tile, float scale) {
+  void visit(const Stage& stage, const T* bias_tile, float scale, const Ones& ones) {
     UNROLLED(turn, 64 / STEP) {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
       begin_products();
       q.times(stage.first, turn * STEP, scores);
-      stage.mask.add_to(scores, turn * STEP);
+      stage.mask.add_to(scores, ones, turn * STEP);
       grad.times(stage.second, turn * STEP, products);
       commit_products();
       await_products();
@@ -170,16 +175,19 @@ struct QueryGradients {
 // Here a masked key is a row. It is worked out like any other, and then stored as zeros.
 struct KeyGradients {
   static constexpr bool BY_QUERY = false;
+  static constexpr int HELD = 2;
+  static Operand held(int i) { return i == 0 ? K : V; }
   Held k, v;
   Sums dk, dv;
 
-  KeyGradients(const Rows& rows) { rows.load(k, K), rows.load(v, V); }
+  KeyGradients(const Rows& rows) { rows.load(k), rows.load(v); }
 
-  void visit(const Stage& stage, const T* bias_tile, float scale) {
+  void visit(const Stage& stage, const T* bias_tile, float scale, const Ones& ones) {
     UNROLLED(turn, 64 / STEP) {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
+      if (STEP > 16) await_products();  // there are no registers for two turns at once
       begin_products();
       k.times(stage.first, turn * STEP, scores);
       v.times(stage.second, turn * STEP, products);
@@ -211,92 +219,83 @@ struct KeyGradients {
   }
 };
 
-// Brings a crew's tiles of columns into its stages, running on from one matrix to the next.
-class Pipeline {
-  static constexpr Operand FIRST = Pass::BY_QUERY ? K : Q, SECOND = Pass::BY_QUERY ? V : GRAD;
-  const Args& args;
-  Stage* const stages;
-  const Copier<64, 256> copy;
-  const int top;
-  const bool leads;  // this warpgroup also brings the mask, or the normalizers
-  Index batch;
-  const Index end, stride;
-  int columns = 0;  // that are left of the matrix
-  const T *first, *second;
-  const char* third;
-  RunOf<Mask> mask = {};  // on its way, for the stage that was filled last
+// One block's share of the work.
+struct Share {
+  int top, rows, columns;
+  Index group, start, end, stride;
 
-  void start_matrix() {
-    const Place place = args.batches.place(batch);
-    const int thread = threadIdx.x % 128;
-    columns = Pass::BY_QUERY ? args.keys : args.queries;
-    first = args.matrix(FIRST, place) + copy.offset(args.step(FIRST));
-    second = args.matrix(SECOND, place) + copy.offset(args.step(SECOND));
-    if constexpr (Pass::BY_QUERY) third = reinterpret_cast<const char*>(args.mask(place).start + thread * args.mask_step);
-    else third = reinterpret_cast<const char*>(args.normalizers + i64(batch) * ((columns + 127) / 128 * 2)) + 16 * thread;
-    batch += stride;
-
-    // The pass will load its own rows straight into registers.
-    const int row = top + thread / 2;
-    if (row >= (Pass::BY_QUERY ? args.queries : args.keys)) return;
-    auto prefetch = [&](Operand operand) { prefetch_to_l2(args.matrix(operand, place) + (row * args.step(operand) + thread % 2 * (D / 2))); };
-    if (same_type<Pass, KeyGradients>) prefetch(K), prefetch(V);
-    else prefetch(Q);
-    if (same_type<Pass, QueryGradients>) prefetch(GRAD), prefetch(OUT);
-  }
-
- public:
-  Pipeline(const Args& args, Stage* stages, int top, Index batch, Index end, Index stride)
-      : args(args), stages(stages), top(top), leads(top % 128 == 0), batch(batch), end(end), stride(stride) {}
-
-  void fill(u32 turn) {
-    const int thread = threadIdx.x % 128;
-    if (Pass::BY_QUERY && leads && thread < 64) {
-      stages[(turn - 1) % STAGES].mask.set(thread, Mask::present ? mask.nonzero(0) : thread < columns + 64);
-    }
-    if (columns <= 0 && batch < end) start_matrix();
-    if (columns > 0) {
-      Stage& stage = stages[turn % STAGES];
-      copy(&stage.first, first, args.step(FIRST), columns);
-      copy(&stage.second, second, args.step(SECOND), columns);
-      if (Pass::BY_QUERY && leads && thread < 64) {
-        mask = Row<Mask>{(Mask::type*)third, 1}.load({0, thread < columns});
-        third += 64 * sizeof(Mask::type) * args.mask_step;
-      } else if (!Pass::BY_QUERY && leads && thread < sizeof(Normalizers) / 16) {
-        copy_async(reinterpret_cast<uint4*>(&stage.normalizers) + thread, third, true);
-        third += sizeof(Normalizers);
-      }
-      first += 64 * args.step(FIRST), second += 64 * args.step(SECOND), columns -= 64;
-    }
-    commit_copies();
+  Share(const Args& args, int crew) {
+    group = blockIdx.x;
+    top = args.strips.peel(group) * 128;
+    const int part = args.blocks.peel(group);
+    rows = Pass::BY_QUERY ? args.queries : args.keys, columns = Pass::BY_QUERY ? args.keys : args.queries;
+    start = group * args.members + part * CREWS + crew, end = (group + 1) * args.members, stride = args.parts * CREWS;
   }
 };
 
-KERNEL(256 * CREWS, 1) attention_strips(const __grid_constant__ Args args) {
-  Index group = blockIdx.x;
-  const int strip = args.strips.peel(group), part = args.blocks.peel(group);
-  // Read from one lane, so that the compiler knows it for the same in all and keeps what follows in uniform registers.
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), crew = warpgroup / 2, top = strip * 128 + warpgroup % 2 * 64;
-  const int length = Pass::BY_QUERY ? args.queries : args.keys, tiles = ((Pass::BY_QUERY ? args.keys : args.queries) + 63) / 64;
-  const T* bias = args.bias + ((i64(group) * args.strips.size * 2 + top / 64) * tiles * BIAS_TILE + threadIdx.x % 128 * 8);
-  const Index start = group * args.members + part * CREWS + crew, end = (group + 1) * args.members, stride = args.parts * CREWS;
-  Stage* stages = dynamic_shared<Stage[CREWS][STAGES]>()[crew];
-  Pipeline pipeline(args, stages, top, start, end, stride);
+// A crew's first copying warp fills each stage's first tile, and its SECOND one the rest.
+template <bool SECOND> void copy(const Args& args, const Share& share, Stages::Cursor cursor) {
+  constexpr Operand STREAMED = Pass::BY_QUERY ? (SECOND ? V : K) : (SECOND ? GRAD : Q);
+  auto filled = [&] {
+    cursor.filled().arrive_after_copies();
+    if (SECOND) cursor.filled().arrive();  // for its plain stores
+    cursor.advance();
+  };
+  for (Index batch = share.start; batch < share.end; batch += share.stride) {
+    const Place place = args.batches.place(batch);
+    UNROLLED(i, Pass::HELD) {
+      const int top = share.top + 64 * SECOND;
+      const Index step = args.step(Pass::held(i));
+      Stage& stage = cursor.when_empty();
+      (SECOND ? stage.second : stage.first).fetch(args.matrix(Pass::held(i), place) + top * step, step, share.rows - top);
+      filled();
+    }
+    const T* streamed = args.matrix(STREAMED, place);
+    for (int left = 0; left < share.columns; left += 64) {
+      const MaskTile::Loaded mask(args.mask(place), left, SECOND && Pass::BY_QUERY ? share.columns - left : 0);
+      Stage& stage = cursor.when_empty();
+      (SECOND ? stage.second : stage.first).fetch(streamed + left * args.step(STREAMED), args.step(STREAMED), share.columns - left);
+      if (SECOND && Pass::BY_QUERY) stage.mask.set(mask);
+      if (SECOND && !Pass::BY_QUERY) fetch(stage.normalizers, args.normalizers[i64(batch) * ((share.columns + 127) / 128 * 2) + left / 64]);
+      filled();
+    }
+  }
+  finish_copies();
+}
 
-  await_inputs();
-  UNROLLED(i, AHEAD) pipeline.fill(i);
-  u32 turn = 0;
-  for (Index batch = start; batch < end; batch += stride) {
-    const Rows rows{args, batch, args.batches.place(batch), top, length - top};
+inline void compute(const Args& args, const Share& share, Stages::Cursor cursor, int top) {
+  const int tiles = (share.columns + 63) / 64;
+  const T* bias = args.bias + ((i64(share.group) * args.strips.size * 2 + top / 64) * tiles * BIAS_TILE + threadIdx.x % 128 * 8);
+  const Ones ones;
+  for (Index batch = share.start; batch < share.end; batch += share.stride) {
+    const Rows rows{args, cursor, batch, args.batches.place(batch), top, share.rows - top};
     Pass pass(rows);
-    const T* bias_tile = bias;
-    for (int tile = tiles; tile > 0; --tile, ++turn, bias_tile += BIAS_TILE) {
-      await_copies<AHEAD - 1>();
-      sync_some(1 + crew, 256);
-      pipeline.fill(turn + AHEAD);
-      pass.visit(stages[turn % STAGES], bias_tile, args.scale);
+    int before = 0;
+    for (int tile = 0; tile < tiles; ++tile) {
+      pass.visit(cursor.when_full(), bias + tile * BIAS_TILE, args.scale, ones);
+      if (tile > 0) cursor.release(before);  // its last product ran on into this turn
+      before = cursor.advance();
     }
     await_products();
+    cursor.release(before);
     pass.finish(rows);
+  }
+}
+
+KERNEL(256 * CREWS + 128, 1) attention_strips(const __grid_constant__ Args args) {
+  Stages* rings = dynamic_shared<Stages[CREWS]>();
+  UNROLLED(crew, CREWS) rings[crew].open(threadIdx.x, 3 * 32, 8);
+  __syncthreads();
+  await_inputs();
+  const int warp = warp_number();
+  if (warp < 8 * CREWS) {
+    if constexpr (CREWS == 2) claim_registers<COMPUTING_REGISTERS>();
+    const Share share(args, warp / 8);
+    compute(args, share, {rings[warp / 8]}, share.top + warp / 4 % 2 * 64);
+  } else {
+    if constexpr (CREWS == 2) release_registers<COPYING_REGISTERS>();
+    const int crew = warp % 4 / 2;
+    if (crew < CREWS && warp % 2) copy<true>(args, Share(args, crew), {rings[crew]});
+    else if (crew < CREWS) copy<false>(args, Share(args, crew), {rings[crew]});
   }
 }

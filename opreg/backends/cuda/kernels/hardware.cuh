@@ -104,31 +104,37 @@ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Counts the bytes that other blocks of the cluster send. Unlike `cluster_sync`, waiting on it does not also wait for
-// the thread's stores to global memory.
-struct Mailbox {
+// A barrier in shared memory, at which some threads arrive and others wait.
+struct Barrier {
   u64 state;
 
-  // One thread opens it, before a `cluster_sync`.
-  void open() {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)) : "memory");
+  // One thread opens it, before the block or the cluster synchronises.
+  void open(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+                 ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  // One thread does this for each delivery.
-  void expect(int bytes) {
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  // Arrives later, once this thread's `copy_async`s so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives, and holds the barrier until so many bytes have been sent to it.
+  void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
-  // Stores `value` at `place` in the block of that rank, and counts it in that block's copy of this mailbox.
+  // Stores `value` at `place` in the block of that rank, and counts it at that block's copy of this barrier. Unlike
+  // `cluster_sync`, this does not also wait for the thread's stores to global memory.
   void send(int rank, float* place, float value) {
     asm volatile(
         "{ .reg .u32 place, box; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 box, %1, %2;"
         "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [box]; }"
         ::"r"(shared_address(place)), "r"(shared_address(this)), "r"(rank), "f"(value) : "memory");
   }
-  // Waits for a delivery. They are numbered from 0.
-  void wait(int delivery) {
+  // Waits for a round of arrivals. They are numbered from 0, and round -1 is always over.
+  void wait(int round) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
-        ::"r"(shared_address(this)), "r"(delivery & 1) : "memory");
+        ::"r"(shared_address(this)), "r"(round & 1) : "memory");
   }
 };
 
@@ -168,7 +174,7 @@ MULTIPLY(bfloat16, "bf16")
 // The rest is for Hopper alone.
 
 template <class T> T& dynamic_shared() {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(1024) uint4 memory[];
   return *reinterpret_cast<T*>(memory);
 }
 
@@ -176,12 +182,14 @@ template <class T> T& dynamic_shared() {
 inline void copy_async(void* to, const void* from, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(live ? 16 : 0) : "memory");
 }
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Waits for all but this thread's LATEST commits, and lets wgmma see them, and its other stores, after a barrier.
-template <int LATEST> void await_copies() {
-  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(LATEST) : "memory");
-}
+// Lets wgmma see what this thread's plain stores have put in shared memory.
+inline void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A warpgroup gives up registers, or waits to take those that another gave up.
+template <int COUNT> void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // wgmma: four warps multiply 64 x 16 elements in registers by 16 x 2·COUNT in shared memory, in the background.
 

@@ -50,7 +50,7 @@ class Team {
  public:
   Team() {
     if constexpr (CLUSTER > 1) {
-      if (threadIdx.x < 2) shared<Mailbox[2]>()[threadIdx.x].open();
+      if (threadIdx.x < 2) shared<Barrier[2]>()[threadIdx.x].open(1);
       cluster_sync();
     }
   }
@@ -101,8 +101,8 @@ class Team {
     auto& parts = shared<Exchange>()[turn % 2][threadIdx.y];
     const int lane = threadIdx.x % 32, mine = rank * WARPS + threadIdx.x / 32;
     if constexpr (CLUSTER > 1) {
-      Mailbox& mailbox = shared<Mailbox[2]>()[turn % 2];
-      if (threadIdx.x == 0) mailbox.expect(K * PARTS * sizeof(float));
+      Barrier& mailbox = shared<Barrier[2]>()[turn % 2];
+      if (threadIdx.x == 0) mailbox.arrive_expecting(K * PARTS * sizeof(float));
       if (lane < CLUSTER) UNROLLED(k, K) mailbox.send(lane, &parts[k][mine], values[k]);
       mailbox.wait(turn / 2);
     } else {
