@@ -1,4 +1,4 @@
-"""Times opreg beside torch.compile, and beside Liger and FlashInfer where they are installed.
+"""Times opreg beside torch.compile and flex_attention, and beside Liger and FlashInfer where they are installed.
 
     python benchmarks/peers.py [OP ...]        # takes the options of `opreg bench`
 
@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 from opreg.bench import command
 from opreg.bench.runner import contenders
@@ -85,7 +86,24 @@ def flashinfer_rms_norm(x, weight, residual=None):
     return lambda: flashinfer.fused_add_rmsnorm(x, residual, weight) or (x, residual)  # in place
 
 
+def biased_flex(q, k, v, mask, bias):
+    """The rows that share the bias are flex_attention's batch."""
+
+    def modify(score, row, head, query, key):
+        return torch.where(mask[row, key], score + bias[head, query, key], -torch.inf)
+
+    return flex_attention(q, k, v, modify)
+
+
+def flex(q, k, v, mask=None, bias=None, **other):
+    if bias is None:
+        return None
+    # Squeezing has a backward that copies nothing, which indexing has not.
+    return lambda: compiled(biased_flex)(*(x.squeeze(0) for x in (q, k, v)), mask[0, :, 0, 0], bias.squeeze(0, 1))[None]
+
+
 LIBRARIES = {
+    "flex": ("torch", {"attention": flex}),
     "liger": (
         "liger_kernel",
         {

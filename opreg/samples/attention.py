@@ -81,9 +81,8 @@ def _openfold(make: Make) -> Arguments:
 
 
 def _pairs(make: Make, tokens: int, size: int = 32) -> Arguments:
-    """A token is a residue: N of them make N rows of N x N scores. Real scores have unit spread."""
-    shape = (1, tokens, 4, tokens, size)
-    return given(q=shape, k=shape, v=shape, mask=mask_of(1, tokens, 1, 1, tokens), bias=(1, 1, 4, tokens, tokens))(make)
+    """A token is a residue: N of them make N rows of N x N scores."""
+    return _triangle((1, tokens, 4), tokens, tokens, size)(make)
 
 
 _HEADS = (2, 4, 6, 16)
@@ -135,7 +134,7 @@ add_record(
             "permuted": lambda make, tokens: _permuted(lambda make: _pairs(make, tokens))(make),
             "heads of 16": partial(_pairs, size=16),
             "heads of 64": partial(_pairs, size=64),
-            "causal, no bias": lambda make, n: given(**dict.fromkeys("qkv", (2, 16, 4 * n, 128)), causal=True)(make),
+            "causal, no bias": lambda make, n: _call((2, 16), 4 * n, 4 * n, 128, causal=True)(make),
         },
         eager=lambda **arguments: partial(usual, **arguments),
     ),

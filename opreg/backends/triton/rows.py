@@ -110,6 +110,6 @@ def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> L
     """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
     parts, columns = partials.shape
     integers = parts, prod(first.shape) if first else 0, columns
-    return Launch(
-        sum_columns, {"PARTS": 128, "COLUMNS": 32}, ceil_div(columns, 32), 8, (partials, first, second), integers
-    )
+    tall, wide = (128, 32) if parts > 8 else (4, 1024)
+    constants = {"PARTS": tall, "COLUMNS": wide}
+    return Launch(sum_columns, constants, ceil_div(columns, wide), 8, (partials, first, second), integers)
