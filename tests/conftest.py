@@ -6,12 +6,21 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import opreg
 from opreg import catalog
 
 ROOT = Path(__file__).parent.parent
 _numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def share_the_gpu():
+    """Parallel workers would otherwise each keep the memory of their largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 29:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -89,7 +89,9 @@ def test_everything_masked_gives_zeros(with_bias, op, backend, device):
 def test_without_a_bias_sdpa_runs_and_still_has_a_second_derivative(device):
     q, k, v = (x.requires_grad_() for x in Make(device, torch.float32).normal(3, 1, 2, 8, 16))
     assert opreg.ops.attention.explain(q, k, v).backend == "torch"
-    assert "ScaledDotProduct" in str(opreg.ops.attention(q, k, v).grad_fn.next_functions)
+    with torch.autograd.profiler.profile() as profile:
+        opreg.ops.attention(q, k, v)
+    assert "aten::scaled_dot_product_attention" in {event.name for event in profile.function_events}
     results = []
     for function in (opreg.ops.attention, reference):
         (dq,) = torch.autograd.grad(function(q, k, v, causal=True).square().sum(), q, create_graph=True)

@@ -5,6 +5,7 @@ import torch
 
 import opreg
 from opreg.dispatch.route import watch
+from opreg.samples import Make, differentiable, record_of
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,32 @@ def test_by_default_the_fallback_is_traced_and_a_named_backend_is_not(define):
         with opreg.use_backend(preference):
             results.append(function(x).item())
     assert results == [1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "training", "kept"),
+    [
+        ("rms_norm", 2048, True, True),
+        ("rms_norm", 2048, False, False),
+        ("rms_norm", 8, True, False),
+        ("softmax", 2048, False, True),
+        ("attention", 32, False, True),
+        ("attention", 32, True, True),
+    ],
+)
+def test_a_kernel_that_beats_inductor_is_kept_but_not_exported(name, tokens, training, kept, gpu):
+    arguments = next(iter(record_of(name).benchmarks.values()))(Make(gpu, torch.bfloat16), tokens)
+    differentiable(name, arguments)[0].requires_grad_(training)
+    op, graphs = opreg.get_op(name), []
+    torch.compile(op, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(**arguments)
+    assert ("ops.opreg" in graphs[0]) == kept
+
+    class Module(torch.nn.Module):
+        def forward(self, arguments):
+            return op(**arguments)
+
+    for strict in (False, True):
+        assert "ops.opreg" not in torch.export.export(Module(), (arguments,), strict=strict).graph_module.code
 
 
 def test_a_compiled_op_follows_the_environment(define, monkeypatch):

@@ -1,5 +1,7 @@
 """What is particular to softmax. The matrix covers the rest."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -37,12 +39,10 @@ def test_fastfold_check(n, dtype, limit, backend, device):
         )
         mask = mask_of(*batch, 8, 1, 1, n)(make)
         actual = with_gradients(op, grad, x, mask, bias)
-        expected = with_gradients(reference, grad, x.double(), mask, bias.double())
-        errors = [(mine - exact).abs().max().item() for mine, exact in zip(actual, expected)]
-        assert max(errors) <= limit and not any(mine.isnan().any() for mine in actual), (batch, errors)
-    if device.type == "cuda":
-        del x, grad, actual, expected
-        torch.cuda.empty_cache()
+        for i in product(*map(range, batch)):  # one at a time, since float64 scores are large
+            expected = with_gradients(reference, grad[i], x[i].double(), mask[i], bias[i].double())
+            errors = [(mine[i] - exact).abs().max().item() for mine, exact in zip(actual, expected)]
+            assert all(error <= limit for error in errors), (batch, errors)
 
 
 def test_every_width(backend, device):

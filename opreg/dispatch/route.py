@@ -175,7 +175,7 @@ def _request_to_keep(call: Call, request: str | None) -> str | None:
     if first == AUTO:
         if (torch.compiler.is_compiling() or op.in_training is not None) and not text.endswith("ignore"):
             # An exported program should run where opreg is not installed.
-            may_keep = call.device.type == "cuda" and not torch.compiler.is_exporting()
+            may_keep = call.device.type == "cuda" and not _is_exporting()
             keep = may_keep and op.beats_inductor is not None and op.beats_inductor(call)
         else:
             keep = call.device.type == "cuda" or _has_outside_priority(op.name)
@@ -195,6 +195,11 @@ def _traced_request(name: str, request: str | None, preferred: str) -> tuple[str
     # The caller reads the preference, so that Dynamo guards on it and recompiles when it changes.
     asked = _resolve(catalog.OPS[name], request, preferred)
     return asked.backends[0], str(asked)
+
+
+@torch_private.constant_when_traced
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # which torch 2.11's Dynamo, if it saw the call, would take for always true
 
 
 @torch_private.constant_when_traced

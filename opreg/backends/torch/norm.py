@@ -18,9 +18,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float)
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if weight is None and bias is not None:
         weight = bias.new_ones(bias.shape)  # torch's backward and its second derivative expect one beside a bias
-    # On a CPU, the builtin would sum the weight's gradient in half precision.
-    if weight is not None and (weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype) or x.is_cpu):
-        x, weight, bias = widen(x), widen(weight, x), None if bias is None else widen(bias, x)
+    if weight is not None:
+        other = weight if bias is None else bias
+        # On a CPU, the builtin would sum the parameters' gradients in half precision.
+        sums_on_cpu = x.is_cpu and torch.is_grad_enabled() and (weight.requires_grad or other.requires_grad)
+        if sums_on_cpu or not x.dtype == weight.dtype == other.dtype:
+            x, weight, bias = widen(x), widen(weight, x), None if bias is None else widen(bias, x)
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 

@@ -17,19 +17,17 @@ BLOCK = 1 << 20
 
 
 def rotate(form: Rotation) -> Any:
-    """The fallback. It is one pointwise expression, which Inductor fuses with its neighbours."""
+    """The fallback. It is the rotate-half formula, which Inductor compiles to a faster kernel than a flip of pairs."""
     geometry, results = form.geometry, []
     cos, sin = _rows(geometry, form.inputs[0], form.cos, form.sin, form.index, form.offset)
-    half, side = geometry.rotated // 2, -1 if geometry.interleaved else -2
-    pairs = (half, 2) if geometry.interleaved else (2, half)
-    cos = cos.unflatten(-1, pairs) if geometry.per_channel else cos.unsqueeze(side)
-    sin_a, sin_b = _sines(geometry, sin)
-    sin = torch.stack((sin_a, -sin_b) if geometry.transposed else (-sin_a, sin_b), side)
+    cos = cos if geometry.per_channel else _joined(geometry, cos, cos)
+    sin = sin if geometry.per_channel and not geometry.transposed else _joined(geometry, *_sines(geometry, sin))
     for x in form.inputs:
         whole = geometry.rotated == x.shape[-1]
         head = widen(x if whole else x[..., : geometry.rotated])
-        paired = head.reshape(*x.shape[:-1], *pairs)
-        y = torch.addcmul(paired * cos, paired.flip(side), sin).reshape(head.shape).to(x.dtype)
+        a, b = _sides(geometry, head)
+        turned = _joined(geometry, b, -a) if geometry.transposed else _joined(geometry, -b, a)
+        y = torch.addcmul(head * cos, turned, sin).to(x.dtype)
         results.append(y if whole else torch.slice_scatter(x, y, -1, 0, geometry.rotated))
     return as_result(results)
 
@@ -58,6 +56,10 @@ def _sides(geometry: Geometry, x: Tensor) -> Any:
     return (x[..., ::2], x[..., 1::2]) if geometry.interleaved else x.tensor_split(2, -1)
 
 
+def _joined(geometry: Geometry, a: Tensor, b: Tensor) -> Tensor:
+    return torch.stack((a, b), -1).flatten(-2) if geometry.interleaved else torch.cat((a, b), -1)
+
+
 def _sines(geometry: Geometry, sin: Tensor) -> Any:
     """The sines that the first and the second result of each pair need, without their signs."""
     if not geometry.per_channel:
@@ -68,8 +70,7 @@ def _sines(geometry: Geometry, sin: Tensor) -> Any:
 def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
     wide = widen(x)
     scratch = aliased or wide is not x
-    if not geometry.per_channel:
-        cos = torch.stack((cos, cos), -1).flatten(-2) if geometry.interleaved else torch.cat((cos, cos), -1)
+    cos = cos if geometry.per_channel else _joined(geometry, cos, cos)
     total = wide * cos if scratch else torch.mul(wide, cos, out=y)
     (a, b), (total_a, total_b), (sin_a, sin_b) = _sides(geometry, wide), _sides(geometry, total), _sines(geometry, sin)
     sign = -1 if geometry.transposed else 1

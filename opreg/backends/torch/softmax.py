@@ -46,6 +46,9 @@ def eager_softmax(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causa
 
 
 def softmax_backward(grad: Tensor, y: Tensor, scale: float, bias_shape: Any, bias_dtype: torch.dtype) -> Any:
+    if y.is_cpu and scale == 1 and bias_shape is None and grad.dtype == y.dtype:
+        # One pass. On a GPU this builtin would round its products to half precision.
+        return torch.ops.aten._softmax_backward_data(grad, y, -1, y.dtype), None
     terms = widen(y) * grad
     d_scores = torch.addcmul(terms, y, terms.sum(-1, keepdim=True), value=-1)
     dx = cast(d_scores if scale == 1 else d_scores * scale, y.dtype)
