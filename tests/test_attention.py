@@ -46,9 +46,9 @@ def test_fastfold_check(n, dtype, op, backend, device):
         )
         two_roundings = 2 * torch.finfo(dtype).eps if dtype in HALVES else 2**-17
         torch.testing.assert_close(actual[0].double(), exact[0], rtol=two_roundings, atol=0)
-        # These inputs are all positive, so most of each gradient cancels, and what the roundings leave counts for more.
+        # These inputs are all positive, so most of each gradient cancels. A delta taken from the rounded result fails.
         for mine, theirs in zip(actual[1:], exact[1:]):
-            assert (mine - theirs).norm() <= 2 * two_roundings * theirs.norm()
+            assert (mine - theirs).norm() <= two_roundings * theirs.norm()
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -19,7 +19,7 @@ from opreg.ops.attention import attention, attention_backward, attention_for_tra
 
 # For each head size, the crews in a block. The largest needs the registers of both.
 CREWS = {16: 2, 32: 2, 64: 1}
-STEPS = {"QueryGradients": 32, "KeyGradients": 32, "bias": 32}
+STEP = 32  # tokens whose gradients are in registers at once
 STAGES = 5  # more would take the L1 that holds the bias
 FEWEST_SHARING = 4  # matrices for each bias, below which rearranging it costs more than it saves
 
@@ -120,7 +120,7 @@ class _Passes:
             "Pass": name,
             "CREWS": crews,
             "STAGES": STAGES,
-            "STEP": STEPS.get(name, 32),
+            "STEP": STEP,
             "SHARED_BYTES": shared,
         }
         integers = (*integers, divider(strips), divider(parts))
@@ -137,7 +137,7 @@ class _Passes:
         shared = stages * (8 * self._tile_bytes() + 4096) + 1024
         constants |= {
             "STAGES": stages,
-            "STEP": 16 if self.form.q.shape[-1] == 64 else STEPS["bias"],
+            "STEP": STEP // 2 if self.form.q.shape[-1] == 64 else STEP,
             "SHARED_BYTES": shared,
         }
         integers = (*integers, *map(divider, self.strips[::-1]), divider(parts), size)

@@ -166,17 +166,25 @@ def _query_gradients(
     call: tl.tuple, query: tensor, end: tensor, sizes: tl.tuple, scale: tensor,
     READINGS: constexpr, CAUSAL: constexpr, M: constexpr, N: constexpr, D: constexpr, DV: constexpr, T: constexpr,
 ) -> None:  # fmt: skip
+    """Delta is grad · out, but out was rounded. Where the values have much in common, that error can outgrow dq.
+
+    A row's score gradients should add up to 0, so their excess is delta's error. It corrects dq, and delta for the
+    passes that follow.
+    """
     queries = sizes[0]
     held = _queries(call, query, sizes, D, DV, READINGS)
     result = _heads(call, OUT, query, queries, sizes[3], DV, READINGS)
-    deltas, sums = tl.sum(result.to(tl.float32) * held[1].to(tl.float32), 1), tl.zeros((M, D), tl.float32)
-    tl.store(_per_query(call, DELTA, 0, query), deltas, query < queries)  # for the passes after this one
+    deltas, excess = tl.sum(result.to(tl.float32) * held[1].to(tl.float32), 1), tl.zeros((M,), tl.float32)
+    sums, mean_key = tl.zeros((M, D), tl.float32), tl.zeros((M, D), tl.float32)
     for left in range(0, end, N):
         key = left + tl.arange(0, N)
         kv = _keys(call, key, sizes, D, DV, READINGS)
-        d_scores = _gradients(call, held, kv, deltas, query, key, sizes, scale, READINGS, CAUSAL)[1]
+        probabilities, d_scores = _gradients(call, held, kv, deltas, query, key, sizes, scale, READINGS, CAUSAL)
         sums = dot(narrow(d_scores, T), kv[0], sums, False)
-    _store(call, FIRST, query, queries, sizes[2], sums * scale, READINGS)
+        mean_key = dot(narrow(probabilities, T), kv[0], mean_key, False)
+        excess += tl.sum(d_scores, 1)
+    tl.store(_per_query(call, DELTA, 0, query), deltas + excess, query < queries)
+    _store(call, FIRST, query, queries, sizes[2], (sums - excess[:, None] * mean_key) * scale, READINGS)
 
 
 @triton.jit

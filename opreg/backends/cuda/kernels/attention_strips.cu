@@ -120,14 +120,16 @@ struct Forward {
   }
 };
 
-// A score's gradient is its probability times (grad · v - delta), where delta is grad · out.
+// A score's gradient is its probability times (grad · v - delta), where delta is grad · out. But out was rounded,
+// and where the values have much in common, that error can outgrow the gradient. A row's gradients should add up to 0,
+// so their `excess` is delta's error. It corrects dq at the end, and delta for the passes that follow.
 struct QueryGradients {
   static constexpr bool BY_QUERY = true;
   static constexpr int HELD = 3;
   static Operand held(int i) { return i == 0 ? Q : i == 1 ? GRAD : OUT; }
   Held q, grad;
-  Sums dq;
-  float peak[2], logarithm[2], delta[2] = {};
+  Sums dq, mean_key;
+  float peak[2], logarithm[2], delta[2] = {}, excess[2] = {};
 
   QueryGradients(const Rows& rows) {
     Held out;
@@ -137,12 +139,7 @@ struct QueryGradients {
       logarithm[h] = rows.has(h) ? *rows.statistic(1, h) : infinity();
     }
     UNROLLED(i, D / 4) UNROLLED(e, 2) delta[i % 2] = fmaf(Run<T, 2>{out.words[i]}[e], Run<T, 2>{grad.words[i]}[e], delta[i % 2]);
-    Normalizers& kept = rows.args.normalizers[(i64(rows.batch) * rows.args.strips.size * 128 + rows.top) / 64];
-    UNROLLED(h, 2) {
-      const int row = first_row() + 8 * h;
-      delta[h] = row_sum(delta[h]);
-      if (first_column() == 0) kept.peak[row] = peak[h], kept.logarithm[row] = logarithm[h], kept.delta[row] = delta[h];
-    }
+    UNROLLED(h, 2) delta[h] = row_sum(delta[h]);
   }
 
   void visit(const Stage& stage, const T* bias_tile, float scale, const Ones& ones) {
@@ -150,6 +147,7 @@ struct QueryGradients {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
+      await_products();  // there are no registers for two turns at once
       begin_products();
       q.times(stage.first, turn * STEP, scores);
       stage.mask.add_to(scores, ones, turn * STEP);
@@ -158,18 +156,34 @@ struct QueryGradients {
       await_products();
       settled(scores), settled(products);
 
-      u32 d_scores[STEP / 4];
-      auto gradient = [&](int i, int h) {
-        return probability(scores[i], scale, bias[i / 8][i % 8], peak[h], logarithm[h]) * (products[i] - delta[h]);
-      };
-      UNROLLED(i, STEP / 4) d_scores[i] = round_two(T{}, gradient(2 * i, i % 2), gradient(2 * i + 1, i % 2));
+      u32 probabilities[STEP / 4], d_scores[STEP / 4];
+      UNROLLED(i, STEP / 4) {
+        const int h = i % 2;
+        float p[2], d[2];
+        UNROLLED(e, 2) {
+          p[e] = probability(scores[2 * i + e], scale, bias[i / 4][i % 4 * 2 + e], peak[h], logarithm[h]);
+          d[e] = p[e] * (products[2 * i + e] - delta[h]), excess[h] += d[e];
+        }
+        probabilities[i] = round_two(T{}, p[0], p[1]), d_scores[i] = round_two(T{}, d[0], d[1]);
+      }
       begin_products();
       dq.add(d_scores, stage.first, turn * STEP);
+      mean_key.add(probabilities, stage.first, turn * STEP);
       commit_products();
     }
   }
 
-  void finish(const Rows& rows) { rows.store(dq, FIRST_RESULT, {rows.args.scale, rows.args.scale}); }
+  void finish(const Rows& rows) {
+    Normalizers& kept = rows.args.normalizers[(i64(rows.batch) * rows.args.strips.size * 128 + rows.top) / 64];
+    UNROLLED(h, 2) {
+      const int row = first_row() + 8 * h;
+      excess[h] = row_sum(excess[h]);
+      if (first_column() == 0) kept.peak[row] = peak[h], kept.logarithm[row] = logarithm[h], kept.delta[row] = delta[h] + excess[h];
+    }
+    settled(dq.at), settled(mean_key.at);
+    UNROLLED(i, D / 2) dq.at[i] = fmaf(-excess[i / 2 % 2], mean_key.at[i], dq.at[i]);
+    rows.store(dq, FIRST_RESULT, {rows.args.scale, rows.args.scale});
+  }
 };
 
 // Here a masked key is a row. It is worked out like any other, and then stored as zeros.
@@ -187,7 +201,7 @@ struct KeyGradients {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
-      if (STEP > 16) await_products();  // there are no registers for two turns at once
+      await_products();
       begin_products();
       k.times(stage.first, turn * STEP, scores);
       v.times(stage.second, turn * STEP, products);
