@@ -126,3 +126,12 @@ def test_more_than_four_billion_elements(backend, gpu):
     assert_close([y[-2:], dx[-2:]], [expected, *torch.autograd.grad(expected, tail, x[:1].expand(2, -1))], x.dtype)
     del x, y, dx, tail, expected
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_cpu_gives_the_same_result_in_blocks(dtype):
+    x, bias = torch.randn(700, 3, 500, dtype=dtype).transpose(0, 1), torch.randn(500)
+    before, expected = x.clone(), torch.relu(x.float() + bias).to(dtype)
+    assert torch.equal(opreg.ops.bias_act(x, bias, "relu"), expected)
+    assert torch.equal(opreg.ops.bias_act(x, bias, "relu", out=torch.empty_like(x)), expected)
+    assert torch.equal(x, before)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from opreg import sharding
+from opreg.backends.torch import BLOCK
 from opreg.backends.torch import activation as fallback
 from opreg.catalog import Planner
 from opreg.contract import Expect, Gradient
@@ -241,3 +242,11 @@ OPS: tuple[Any, ...] = (
 _plain_gelu = Planner(lambda call: partial(fallback.plain_gelu, call.op.name), fills_outputs=False)
 gelu_new.register("torch")(_plain_gelu)
 gelu_fast.register("torch")(_plain_gelu)
+
+
+def _not_for_blocks(call: Call) -> str | None:
+    fits = call.device.type == "cpu" and call.argument("bias") is not None and call.tensors[0].numel() > BLOCK
+    return None if fits and not call.recording else "tuned for large calls on CPUs"
+
+
+bias_act.register("torch")(Planner(lambda call: fallback.activated_in_blocks, _not_for_blocks, fills_outputs=False))

@@ -120,7 +120,7 @@ class _Passes:
             "Pass": name,
             "CREWS": crews,
             "STAGES": STAGES,
-            "STEP": STEP,
+            "STEP": STEP // 2 if name == "QueryGradients" else STEP,
             "SHARED_BYTES": shared,
         }
         integers = (*integers, divider(strips), divider(parts))

@@ -1,9 +1,14 @@
 """The fallbacks: plain differentiable torch code for any device and floating dtype."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from opreg.contract import Blank
+
+# Elements that a CPU takes at a time, so that each pass after the first finds them in cache.
+BLOCK = 1 << 19
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -19,3 +24,17 @@ def widen(x: Tensor, beside: Tensor | None = None) -> Tensor:
 def sum_rows(x: Tensor, like: Tensor | Blank) -> Tensor:
     """The gradient of a weight or bias, from its terms."""
     return cast(x.sum_to_size(like.shape), like.dtype)
+
+
+def blocks(tensors: list[Tensor], dim: int = 0) -> Iterator[list[Tensor]]:
+    """Cut tensors of one shape, or that broadcast to the first, into pieces of about `BLOCK` elements."""
+    lead = tensors[0]
+    if lead.numel() <= BLOCK or dim == lead.ndim - 1:
+        yield tensors
+        return
+    size, axis = lead.shape[dim], dim - lead.ndim
+    step = max(1, size * BLOCK // lead.numel())
+    for start in range(0, size, step):
+        count = min(step, size - start)
+        cut = [t.narrow(axis, start, count) if t.ndim >= -axis and t.shape[axis] == size else t for t in tensors]
+        yield from blocks(cut, dim + 1)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, sum_rows, widen
+from opreg.backends.torch import blocks, cast, sum_rows, widen
 
 K, C = math.sqrt(2 / math.pi), 0.044715
 # Past this, tanh GELU is ReLU to float64's precision. Its slope's x³ would overflow long after, and give NaN.
@@ -90,6 +90,14 @@ def activated(activation: str, x: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:  # torch's activations widen for themselves
         return x.clone() if activation == "identity" else ACTIVATIONS[activation].value(x)
     return cast(ACTIVATIONS[activation].value(_biased(x, bias)), x.dtype)
+
+
+def activated_in_blocks(x: Tensor, bias: Tensor, activation: str, out: None) -> Tensor:
+    """`activated` for a CPU, where widening all of a large `x` would cost more than the arithmetic."""
+    y, bias = torch.empty_like(x), widen(bias, x)
+    for target, source in blocks([y, x]):
+        target.copy_(ACTIVATIONS[activation].value(source.to(bias.dtype, copy=True).add_(bias)))
+    return y
 
 
 def activated_backward(grad: Tensor, x: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:

@@ -1,19 +1,15 @@
 """Rotary embedding in torch: the fallback, and the same sums arranged for a CPU's caches."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import widen
+from opreg.backends.torch import blocks, widen
 from opreg.catalog import Planner, Run
 from opreg.contract import Blank
 from opreg.dispatch.call import Call, as_result, picker
 from opreg.forms.rotary import Geometry, Rotation
-
-# Elements that a CPU rotates at a time, so that each pass after the first finds them in cache.
-BLOCK = 1 << 20
 
 
 def rotate(form: Rotation) -> Any:
@@ -80,20 +76,6 @@ def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: T
         y.copy_(total)
 
 
-def _blocks(tensors: list[Tensor], dim: int = 0) -> Iterator[list[Tensor]]:
-    """Cut tensors of one shape, or that broadcast to the first, into pieces of about `BLOCK` elements."""
-    lead = tensors[0]
-    if lead.numel() <= BLOCK or dim == lead.ndim - 1:
-        yield tensors
-        return
-    size, axis = lead.shape[dim], dim - lead.ndim
-    step = max(1, size * BLOCK // lead.numel())
-    for start in range(0, size, step):
-        count = min(step, size - start)
-        cut = [t.narrow(axis, start, count) if t.ndim >= -axis and t.shape[axis] == size else t for t in tensors]
-        yield from _blocks(cut, dim + 1)
-
-
 def _prepare(call: Call) -> Run:
     form: Rotation = call.form
     geometry, rotated = form.geometry, form.geometry.rotated
@@ -115,7 +97,7 @@ def _prepare(call: Call) -> Run:
                 if layout:
                     y[..., rotated:] = x[..., rotated:]
                 x, y = x[..., :rotated], y[..., :rotated]
-            for block in _blocks([y, x, cos, sin]):
+            for block in blocks([y, x, cos, sin]):
                 _rotate_into(geometry, not layout, *block)
         return as_result(results)
 

@@ -147,7 +147,6 @@ struct QueryGradients {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
-      await_products();  // there are no registers for two turns at once
       begin_products();
       q.times(stage.first, turn * STEP, scores);
       stage.mask.add_to(scores, ones, turn * STEP);
@@ -201,7 +200,7 @@ struct KeyGradients {
       BiasRun bias[STEP / 16];
       float scores[STEP / 2], products[STEP / 2];
       load_bias(bias, bias_tile, turn * STEP);
-      await_products();
+      await_products();  // there are no registers for two turns at once
       begin_products();
       k.times(stage.first, turn * STEP, scores);
       v.times(stage.second, turn * STEP, products);
