@@ -93,9 +93,10 @@ def attention(
 ) -> Tensor:
     """softmax(q·kᵀ · scale + bias) · v, among the keys that the mask keeps.
 
-    The kernels never store the scores, and sum a shared bias's gradient as they go. They round probabilities to `q`'s
-    dtype before the second product, and all else is float32. The result is dense, with its dimensions in `q`'s memory
-    order. A query with no key left gives zeros. A NaN in a masked row of `k` or `v` may still spread.
+    The kernels never store the scores, and sum a shared bias's gradient as they go. They round the probabilities, and
+    the scores' gradients, to `q`'s dtype before each enters a product. All else is float32. The result is dense, with
+    its dimensions in `q`'s memory order. A query with no key left gives zeros. A NaN in a masked row of `k` or `v` may
+    still spread.
 
     The triton backend takes head sizes up to 128. The cuda backend is for Hopper GPUs, half precision, head sizes of
     16, 32 or 64, one bias of `q`'s dtype and a key mask, and declines the rest. Without a bias, SDPA is the automatic

@@ -80,6 +80,12 @@ def _openfold(make: Make) -> Arguments:
     return arguments | {"mask": None, "bias": [(-1e4 * ~arguments["mask"]).to(make.dtype), arguments["bias"]]}
 
 
+def _many_matrices(make: Make) -> Arguments:
+    """Elements of one size. Among millions of short sums of normal ones, a few cancel down to their terms' rounding."""
+    arguments = _triangle((65537, 1), 16, 16, 16)(make)
+    return arguments | {name: arguments[name].sign() / (4 if name == "q" else 1) for name in "qkv"}
+
+
 def _pairs(make: Make, tokens: int, size: int = 32) -> Arguments:
     """A token is a residue: N of them make N rows of N x N scores."""
     return _triangle((1, tokens, 4), tokens, tokens, size)(make)
@@ -110,7 +116,7 @@ add_record(
             "no-batch": _triangle((0, 2), 3, 5, 16),
         },
         large={
-            "batch-65537": _triangle((65537, 1), 3, 5, 16),
+            "batch-65537": _many_matrices,
             "many-turns": _permuted(_triangle((2, 37, 4), 300, 300, 32)),
             "long-causal": _call((1, 8), 1000, 1500, 128, kv_heads=2, causal=True),
         },

@@ -188,6 +188,16 @@ def _query_gradients(
 
 
 @triton.jit
+def _add_product(sums: tensor, a: tensor, b: tensor) -> tensor:
+    if a.dtype == tl.float32:  # noqa: SIM108
+        # One chain over all of a group's queries would lose digits. Triton would fold a plain `+` back into it.
+        sums = tl.fma(dot(a, b, tl.zeros_like(sums), False), 1.0, sums)
+    else:
+        sums = dot(a, b, sums, False)
+    return sums
+
+
+@triton.jit
 def _key_gradients(
     operands: tl.tuple, program: tensor, left: tensor, members: tensor, sizes: tl.tuple, scale: tensor,
     READINGS: constexpr, CAUSAL: constexpr, M: constexpr, N: constexpr, D: constexpr, DV: constexpr, T: constexpr,
@@ -208,8 +218,8 @@ def _key_gradients(
             held = _queries(call, query, sizes, D, DV, READINGS)
             deltas = tl.load(_per_query(call, DELTA, 0, query), query < queries, 0.0)
             tile = _gradients(call, held, kv, deltas, query, key, sizes, scale, READINGS, CAUSAL)
-            dv = dot(tl.trans(narrow(tile[0], T)), held[1], dv, False)
-            dk = dot(tl.trans(narrow(tile[1], T)), held[0], dk, False)
+            dv = _add_product(dv, tl.trans(narrow(tile[0], T)), held[1])
+            dk = _add_product(dk, tl.trans(narrow(tile[1], T)), held[0])
     _store(own, FIRST, key, keys, sizes[2], dk * scale, READINGS)
     _store(own, SECOND, key, keys, sizes[3], dv, READINGS)
 
