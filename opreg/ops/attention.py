@@ -69,15 +69,19 @@ def _sharding(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any,
     return Split([by_query[0], labels(k, 2), labels(v, 2), *by_query[1:]])
 
 
-def without_bias(call: Call) -> str | None:
-    return None if call.form.biases else "without a bias, SDPA is as fast"
+def _fits_sdpa(call: Call) -> bool:
+    return fallback.fits_sdpa(call.form.q, call.form.v, call.form.biases, call.form.scale)
+
+
+def sdpa_is_as_fast(call: Call) -> str | None:
+    return "without a bias, SDPA is as fast" if _fits_sdpa(call) else None
 
 
 @define(
     "attention",
     check=forms.attention,
     sharding=_sharding,
-    beats_inductor=lambda call: len(call.form.biases) > 0,
+    beats_inductor=lambda call: not _fits_sdpa(call),
     autocast=("q", "k", "v"),
     in_training="_attention_for_training",
 )
@@ -100,7 +104,7 @@ def attention(
 
     The triton backend takes head sizes up to 128. The cuda backend is for Hopper GPUs, half precision, head sizes of
     16, 32 or 64, one bias of `q`'s dtype and a key mask, and declines the rest. Without a bias, SDPA is the automatic
-    choice.
+    choice, if the scale is positive and the head sizes are equal.
 
     Args:
         q: `[..., H, Sq, D]`.
@@ -117,12 +121,12 @@ def attention(
         torch.Size([1, 48, 4, 48, 32])
     """
     traced = torch.compiler.is_compiling() or torch_private.under_dispatch_mode()
-    use = fallback.sdpa if traced and fallback.fits_sdpa(q, v, bias) else fallback.attention
+    use = fallback.sdpa if traced and fallback.fits_sdpa(q, v, bias, scale) else fallback.attention
     return use(q, k, v, mask, bias, scale, causal)
 
 
 def _not_for_sdpa(call: Call) -> str | None:
-    return None if fallback.fits_sdpa(call.form.q, call.form.v, call.form.biases) else "SDPA would give another result"
+    return None if _fits_sdpa(call) else "SDPA would give another result"
 
 
 attention.register("torch")(

@@ -17,8 +17,10 @@ from opreg.forms.attention import scale_of
 from opreg.forms.softmax import as_list
 
 
-def fits_sdpa(q: Tensor, v: Tensor, bias: Any) -> bool:
-    return not as_list(bias) and q.numel() > 0 and v.numel() > 0
+def fits_sdpa(q: Tensor, v: Tensor, bias: Any, scale: float | None) -> bool:
+    # On a GPU, a call with a negative scale and two head sizes got NaN gradients from it.
+    usual = (scale is None or scale > 0) and q.shape[-1] == v.shape[-1]
+    return usual and not as_list(bias) and q.numel() > 0 and v.numel() > 0
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Any, scale: float | None, causal: bool) -> Tensor:

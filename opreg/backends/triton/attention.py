@@ -26,7 +26,7 @@ from opreg.contract import Blank
 from opreg.dispatch.call import Call
 from opreg.forms.attention import Attention, last_step
 from opreg.forms.rows import access_width
-from opreg.ops.attention import attention, attention_backward, attention_for_training, without_bias
+from opreg.ops.attention import attention, attention_backward, attention_for_training, sdpa_is_as_fast
 
 LARGEST_HEAD = 128
 # By the bytes in a head, up to: queries and keys in a tile, and pipeline stages. All fit 99 KB of shared memory.
@@ -349,4 +349,4 @@ def _declines(call: Call) -> str | None:
     return f"the head size is {size}, and the kernel takes up to {LARGEST_HEAD}" if size > LARGEST_HEAD else None
 
 
-register([attention, attention_for_training, attention_backward], schedule, declines=_declines, slower=without_bias)
+register([attention, attention_for_training, attention_backward], schedule, declines=_declines, slower=sdpa_is_as_fast)
