@@ -109,12 +109,13 @@ def stepwise_gelu(activation: str, x: Tensor) -> Tensor:
     """The value that transformers rounds step by step, with the derivatives of the exact function."""
     if x.element_size() > 2 or torch.compiler.is_compiling():  # a compiler would drop the roundings anyway
         return _bounded_gelu(x)
-    smooth = _bounded_gelu(x.clamp(max=torch.finfo(x.dtype).max))
+    smooth = _bounded_gelu(x.masked_fill(x == torch.inf, 0))
     return ACTIVATIONS[activation].value(x.detach()) - (smooth.detach() - smooth)
 
 
 def _bounded_gelu(x: Tensor) -> Tensor:
-    return torch.where(x > SATURATED, x, F.gelu(x.clamp(-SATURATED, SATURATED), approximate="tanh"))
+    # The bound itself takes the first branch: `clamp` has a slope of 1 there in torch 2.11, and of 0 in 2.14.
+    return torch.where(x >= SATURATED, x, F.gelu(x.clamp(-SATURATED, SATURATED), approximate="tanh"))
 
 
 def plain_gelu(activation: str, x: Tensor, out: None) -> Tensor:
