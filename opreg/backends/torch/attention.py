@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import cast, widen
-from opreg.backends.torch.softmax import causal_mask, scores_of, softmax
+from opreg.backends.torch.softmax import kept, scores_of, softmax
 from opreg.forms.attention import scale_of
 from opreg.forms.softmax import as_list
 
@@ -26,10 +26,7 @@ def fits_sdpa(q: Tensor, v: Tensor, bias: Any, scale: float | None) -> bool:
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Any, scale: float | None, causal: bool) -> Tensor:
     queries, keys = q.shape[-2], k.shape[-2]
     is_causal = causal and mask is None and bool(queries == keys)  # SDPA aligns to the first key, and we to the last
-    keep = None if mask is None else cast(mask, torch.bool)
-    if causal and not is_causal and queries != 1:
-        visible = causal_mask(queries, keys, q.device)
-        keep = visible if keep is None else keep & visible
+    keep = kept(mask, causal and not is_causal and queries != 1, (queries, keys), q.device)
 
     def four_dimensional(x: Tensor) -> Tensor:
         return x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:])

@@ -1,5 +1,6 @@
 """Softmax in torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from opreg.backends.torch import cast, widen
 from opreg.forms.softmax import as_list
 
 
-def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """The last query sees the last key."""
-    return torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device).unsqueeze(-1)
+def kept(mask: Tensor | None, causal: bool, lengths: Sequence[int], device: torch.device) -> Tensor | None:
+    """Which scores count, or None if all do. With `causal`, the last query sees the last key."""
+    keep = None if mask is None else cast(mask, torch.bool)
+    if not causal:
+        return keep
+    queries, keys = lengths
+    visible = torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device).unsqueeze(-1)
+    return visible if keep is None else keep & visible
 
 
 def scores_of(x: Tensor, mask: Tensor | None, bias: Any, scale: float, causal: bool) -> Tensor:
     scores = x if scale == 1 else widen(x) * scale
     for term in as_list(bias):
         scores = widen(scores) + widen(term, x)
-    keep = None if mask is None else cast(mask, torch.bool)
-    if causal and x.ndim > 1:
-        visible = causal_mask(x.shape[-2], x.shape[-1], x.device)
-        keep = visible if keep is None else keep & visible
+    keep = kept(mask, causal and x.ndim > 1, x.shape[-2:], x.device)
     return scores if keep is None else torch.where(keep, scores, -torch.inf)
 
 
