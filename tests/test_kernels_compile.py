@@ -32,4 +32,4 @@ def test_new_lengths_need_few_kernels(name, op):
         variants |= {
             launch.variant() for launch in op.kernel(name).body.prepare.schedule(call.form, Gpu(90, 132, 232448))
         }
-    assert 1 <= len(variants) <= 10
+    assert 1 <= len(variants) <= 5
