@@ -1,4 +1,4 @@
-"""Times opreg beside torch.compile and flex_attention, and beside Liger and FlashInfer where they are installed.
+"""Times opreg beside torch.compile and flex_attention, and beside each other peer that is installed.
 
     python benchmarks/peers.py [OP ...]        # takes the options of `opreg bench`
 
@@ -102,7 +102,25 @@ def flex(q, k, v, mask=None, bias=None, **other):
     return lambda: compiled(biased_flex)(*(x.squeeze(0) for x in (q, k, v)), mask[0, :, 0, 0], bias.squeeze(0, 1))[None]
 
 
+def trifast(q, k, v, mask=None, bias=None, **other):
+    from trifast import triangle_attention
+
+    if bias is None:
+        return None
+    # It wants heads before rows, and copies q, k and v to get them so. Its mask names what to drop.
+    dropped = ~mask[:, :, 0, 0]
+    return lambda: triangle_attention(*(x.transpose(1, 2) for x in (q, k, v)), bias.squeeze(1), dropped).transpose(1, 2)
+
+
+def cuequivariance(q, k, v, mask=None, bias=None, **other):
+    from cuequivariance_torch import triangle_attention
+
+    return None if bias is None else partial(triangle_attention, q, k, v, bias, mask)
+
+
 LIBRARIES = {
+    "trifast": ("trifast", {"attention": trifast}),
+    "cuequivariance": ("cuequivariance_torch", {"attention": cuequivariance}),
     "flex": ("torch", {"attention": flex}),
     "liger": (
         "liger_kernel",

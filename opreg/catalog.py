@@ -116,6 +116,7 @@ class Definition:
 
 
 OPS: dict[str, Definition] = {}
+STAND_INS: dict[str, str] = {}  # from an op's `in_training` to the op
 _imported: set[tuple[str, str]] = set()
 
 

@@ -78,6 +78,8 @@ def define(
         _check_definition(op)
         library.define(op)
         OPS[name] = op
+        if in_training:
+            catalog.STAND_INS[in_training] = name
         return op.entry(None)
 
     return decorate

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.catalog import OPS, Definition, Run
+from opreg.catalog import OPS, STAND_INS, Definition, Run
 from opreg.contract import Blank
 from opreg.dispatch.call import Call, Path, as_tuple, picker, replace
 from opreg.dispatch.code import built
@@ -21,6 +21,7 @@ class _Recipe(NamedTuple):
     to_save: Callable[[Sequence[Any]], Sequence[Tensor]]
     to_keep: Callable[[Sequence[Any]], Sequence[Any]]  # the arguments that hold no tensor
     saved_outputs: int  # the last so many
+    stands_in: bool  # for an op in training: only its first result has a gradient
     backward: Callable[..., Sequence[Tensor | None]]  # (kept, saved, grads) -> a gradient for each input
 
 
@@ -35,12 +36,16 @@ class OpregKernel(torch.autograd.Function):
             ctx.save_for_backward(*recipe.to_save(args), *as_tuple(result)[-recipe.saved_outputs :])
         else:
             ctx.save_for_backward(*recipe.to_save(args))
+        if recipe.stands_in:
+            ctx.set_materialize_grads(False)
         ctx.job = recipe.backward, recipe.to_keep(args)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         backward, kept = ctx.job
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
         return None, *backward(kept, ctx.saved_tensors, grads)
 
 
@@ -61,7 +66,7 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
         return gradients(rebuild((*values, *tensors)), tensors, grads)
 
     outputs = 0 if not declared else len(call.form.outputs) if "outputs" in reads else int("output" in reads)
-    recipe = _Recipe(built(run), picker(saved), picker(kept), outputs, backward)
+    recipe = _Recipe(built(run), picker(saved), picker(kept), outputs, op.name in STAND_INS, backward)
     differentiable = picker(inputs)
     return lambda *args: _apply((recipe, args), *differentiable(args))
 

@@ -1,6 +1,6 @@
 """Checks an attention call, and reduces its leading dimensions and heads to one batch of matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,6 +11,8 @@ from torch import Tensor
 from opreg.contract import Blank, Expect, Form, like
 from opreg.forms.rows import Outline, Rows, fold
 from opreg.forms.softmax import as_list, check_mask_and_bias
+
+FEWEST_SHARING = 4
 
 
 @dataclass
@@ -27,12 +29,22 @@ class Attention(Form):
     out: Tensor | Blank
     # [..., H, 2, Sq]. A query's probabilities are exp(score - first) / 2^second. One number for both would lose the
     # second beside a bias of -1e9.
-    statistics: Tensor | Blank
+    statistics: Tensor | Blank | None = None
+    # What rounding took from a half-precision `out`. A score's gradient is its probability times (grad · v - delta),
+    # where delta is grad · out. If the values have much in common, the rounding of `out` would outgrow that gradient.
+    remainder: Tensor | Blank | None = None
     grad: Tensor | None = None
+
+    def settings(self) -> list[Callable[[], Any]]:
+        return [] if self.grad is None else [torch.are_deterministic_algorithms_enabled]
 
     @property
     def lengths(self) -> tuple[int, int]:
         return self.q.shape[-2], self.k.shape[-2]
+
+    def is_shared(self, bias: Tensor) -> bool:
+        """Whether enough matrices read the bias to repay rearranging it."""
+        return prod(self.q.shape[:-1]) * self.lengths[1] >= FEWEST_SHARING * bias.numel()
 
     def batches(self, tensors: Sequence[Any], summed_for: Any = None) -> tuple[Rows, int]:
         """A "row" is one matrix of each tensor, and its step is the stride from token to token.
@@ -81,8 +93,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, bias: Any, scale: Any, causal: 
         expect.number("scale", scale)
     expect.flag("causal", causal)
     out = like(q, v.shape[-1])
-    statistics = Blank((*q.shape[:-2], 2, q.shape[-2]), torch.promote_types(q.dtype, torch.float32))
-    return Attention((out,), q, k, v, mask, as_list(bias), scale_of(q, scale), causal, out, statistics)
+    return Attention((out,), q, k, v, mask, as_list(bias), scale_of(q, scale), causal, out)
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
@@ -91,15 +102,18 @@ def scale_of(q: Tensor, scale: float | None) -> float:
 
 def attention_for_training(*args: Any) -> Attention:
     form = attention(*args)
-    form.outputs = form.out, form.statistics
+    q = form.q
+    form.statistics = Blank((*q.shape[:-2], 2, q.shape[-2]), torch.promote_types(q.dtype, torch.float32))
+    form.remainder = like(q, form.v.shape[-1]) if q.element_size() == 2 else None
+    form.outputs = form.out, form.statistics, form.remainder
     return form
 
 
 def attention_backward(
-    grad: Tensor, out: Tensor, statistics: Tensor, biases_need: Sequence[bool], *args: Any
+    grad: Tensor, out: Tensor, statistics: Tensor, remainder: Tensor | None, biases_need: Sequence[bool], *args: Any
 ) -> Attention:
     form = attention(*args)
     d_biases = [Blank(tuple(b.shape), b.dtype) if needed else None for b, needed in zip(form.biases, biases_need)]
     form.outputs = (like(form.q), like(form.k), like(form.v), *d_biases, None, None)[:5]
-    form.grad, form.out, form.statistics = grad, out, statistics
+    form.grad, form.out, form.statistics, form.remainder = grad, out, statistics, remainder
     return form

@@ -18,7 +18,7 @@ from opreg.sharding import Split, along
 
 @define("_attention_backward", check=forms.attention_backward)
 def attention_backward(
-    grad: Tensor, out: Tensor, statistics: Tensor, biases_need: Sequence[bool],
+    grad: Tensor, out: Tensor, statistics: Tensor, remainder: Tensor | None, biases_need: Sequence[bool],
     q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool,
 ) -> Any:  # fmt: skip
     return fallback.attention_backward(grad, biases_need, q, k, v, mask, bias, scale, causal)
@@ -32,10 +32,8 @@ def _gradient(
     # The result's own layout, which the kernels read quickest. A gradient that has it already is not copied.
     grad = like(outputs[0]).arrange(grads[0])
     grad = grad.clone() if grad.storage_offset() % 8 else grad
-    out, statistics = (output.detach() for output in outputs)
-    *d_inputs, first, second = on(attention_backward)(
-        grad, out, statistics, biases_need, q, k, v, mask, bias, scale, causal
-    )
+    kept = [None if output is None else output.detach() for output in outputs]
+    *d_inputs, first, second = on(attention_backward)(grad, *kept, biases_need, q, k, v, mask, bias, scale, causal)
     return *d_inputs, [first, second] if listed else first
 
 
@@ -48,8 +46,7 @@ def _gradient(
 def attention_for_training(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool
 ) -> Any:
-    options = mask, bias, scale, causal
-    return fallback.attention(q, k, v, *options), fallback.statistics(q, k, *options)
+    return fallback.attention_for_training(q, k, v, mask, bias, scale, causal)
 
 
 def _sharding(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: Any, causal: bool) -> Split:
@@ -100,7 +97,8 @@ def attention(
     The kernels never store the scores, and sum a shared bias's gradient as they go. They round the probabilities, and
     the scores' gradients, to `q`'s dtype before each enters a product. All else is float32. The result is dense, with
     its dimensions in `q`'s memory order. A query with no key left gives zeros. A NaN in a masked row of `k` or `v` may
-    still spread.
+    still spread. On the cuda backend, the bias's gradient repeats bit for bit only under
+    `torch.use_deterministic_algorithms`.
 
     The triton backend takes head sizes up to 128. The cuda backend is for Hopper GPUs, half precision, head sizes of
     16, 32 or 64, one bias of `q`'s dtype and a key mask, and declines the rest. Without a bias, SDPA is the automatic

@@ -59,6 +59,7 @@ class Record:
     large: Mapping[str, Sample] = field(default_factory=dict)  # thorough, and only for a GPU
     invalid: Mapping[str, tuple[Sample, type[Exception], str]] = field(default_factory=dict)  # with error and text
     rows_are_independent: bool = True  # a row's bits do not depend on how many rows came with it
+    repeats_by_default: bool = True  # or else its backward repeats only under `torch.use_deterministic_algorithms`
     specialised: tuple[str, ...] = ()  # built-in backends that may decline a sample
     benchmarks: Mapping[str, Sized] = field(default_factory=dict)  # the first is the headline
     sizes: Mapping[str, tuple[int, ...]] | None = None  # for each measure on a GPU, if the usual ones do not suit

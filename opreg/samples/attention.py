@@ -133,6 +133,7 @@ add_record(
             "float-mask": (given(q=_HEADS, k=_HEADS, v=_HEADS, mask=(6, 6)), TypeError, "`bias=mask`"),
         },
         rows_are_independent=False,
+        repeats_by_default=False,
         specialised=("cuda",),
         sizes={"forward": (128, 256, 512), "training": (128, 256, 512)},
         benchmarks={

@@ -133,6 +133,19 @@ class Cell:
         self.assert_agree(actual, expected)
 
     @contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """The setting under which the op's backward repeats bit for bit."""
+        before = torch.are_deterministic_algorithms_enabled()
+        if before or self.record.repeats_by_default:
+            yield
+            return
+        torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    @contextmanager
     def served(self) -> Iterator[None]:
         """Assert that the block ran the op on the cell's backend, and a built-in backward there too."""
         with watch() as seen:

@@ -39,7 +39,7 @@ def gradient_subsets(cell: Cell) -> None:
 def kept_graph(cell: Cell) -> None:
     """Backward runs twice on one graph, and its incoming gradient also feeds a residual branch."""
     arguments, leaves = cell.leaves(cell.arguments())
-    with cell.served():
+    with cell.served(), cell.repeatable():
         results = as_tuple(cell.op(**arguments))
         branches = [torch.zeros_like(result, requires_grad=True) for result in results]
         sums = [result + branch for result, branch in zip(results, branches)]

@@ -27,8 +27,13 @@ def values(cell: Cell) -> None:
         cell.assert_agree(actual, expected)
         # The second call takes the stored plan, and without gradients to record it takes another.
         if cell.backend != "torch" and (cell.device.type != "cpu" or cell.sample == "typical"):
-            again = cell.outcome(cell.op, arguments, incoming=incoming)
-            assert_same_bits([*again.results, *again.gradients], [*actual.results, *actual.gradients], "a repeat")
+            with cell.repeatable():
+                first = (
+                    actual if cell.record.repeats_by_default else cell.outcome(cell.op, arguments, incoming=incoming)
+                )
+                again = cell.outcome(cell.op, arguments, incoming=incoming)
+            assert_same_bits([*again.results, *again.gradients], [*actual.results, *first.gradients], "a repeat")
+            cell.assert_agree(again, expected)
             assert_same_bits(as_tuple(cell.op(**arguments)), actual.results, "a call without autograd")
 
     if cell.backend == "torch":

@@ -62,12 +62,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: floa
     return cast(_product(_probabilities(q, k, mask, bias, scale, causal), _for_each_head(v, q)), q.dtype)
 
 
-def statistics(q: Tensor, k: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool) -> Tensor:
+def attention_for_training(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float | None, causal: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The result, and the statistics and the remainder that `forms.attention.Attention` describes."""
     products = _product(widen(q), _for_each_head(k, q).mT)
     scores = F.pad(scores_of(products, mask, bias, scale_of(q, scale), causal).detach(), (0, 1), value=-torch.inf)
     peak = scores.amax(-1).nan_to_num(torch.nan, torch.inf, 0.0)
     logarithm = (scores - peak.unsqueeze(-1)).logsumexp(-1) / math.log(2)
-    return torch.stack((peak, logarithm.nan_to_num(torch.nan, torch.inf, torch.inf)), -2)
+    statistics = torch.stack((peak, logarithm.nan_to_num(torch.nan, torch.inf, torch.inf)), -2)
+    exact = attention(widen(q), k, v, mask, bias, scale, causal)
+    out = cast(exact, q.dtype)
+    return out, statistics, cast((exact - out).detach(), q.dtype) if q.element_size() == 2 else None
 
 
 def attention_backward(

@@ -81,13 +81,13 @@ def matrix_tile(
 ) -> tl.tuple:
     """Pointers to the elements (first, second) of a matrix, and which of them are inside it.
 
-    RUN is along the inner dimension, as `locate` takes it, and divides that dimension's length.
+    RUN is along the inner dimension, as `locate` takes it, and that dimension's length is rounded up to it.
     """
     FACTOR: constexpr = RUN if RUN > 0 else 1
     if SECOND_IS_INNER:
         pointers = locate(base, start + first * steps[0], second, steps[1], RUN)
-        inside = (first < lengths[0]) & (second < multiple(lengths[1], FACTOR))
+        inside = (first < lengths[0]) & (second < multiple(lengths[1] + FACTOR - 1, FACTOR))
     else:
         pointers = locate(base, start + second * steps[1], first, steps[0], RUN)
-        inside = (first < multiple(lengths[0], FACTOR)) & (second < lengths[1])
+        inside = (first < multiple(lengths[0] + FACTOR - 1, FACTOR)) & (second < lengths[1])
     return pointers, inside

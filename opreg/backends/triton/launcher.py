@@ -40,6 +40,7 @@ class Variant(NamedTuple):
     warps: int
     asserts: bool
     stages: int
+    registers: int | None
 
     def compile(self, target: Any = None) -> Any:
         names = triton_private.parameter_names(self.kernel)
@@ -51,6 +52,7 @@ class Variant(NamedTuple):
         options = {
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.registers,
             "enable_fp_fusion": False,
             "debug": self.asserts,
             "sanitize_overflow": False,
@@ -70,12 +72,14 @@ class Launch(NamedTuple):
     floats: Sequence[float] = ()
     asserts: bool = False  # keep the kernel's `tl.device_assert`
     stages: int = 1  # of a `for` loop's pipeline
+    registers: int | None = None  # for a thread on an NVIDIA GPU, so that one more program fits
 
     def variant(self) -> Variant:
         live = tuple(map(_describe, self.live))
         integers = tuple([("i64",) * len(item) if isinstance(item, tuple) else "i64" for item in self.integers])
         constants = tuple(self.constants.items())
-        return Variant(self.kernel, live, integers, len(self.floats), constants, self.warps, self.asserts, self.stages)
+        options = self.warps, self.asserts, self.stages, self.registers
+        return Variant(self.kernel, live, integers, len(self.floats), constants, *options)
 
     def emit(self, code: Code, device: torch.device, values: Sequence[str]) -> None:
         arguments, fixed = f"{', '.join(values)}, *$fixed", (*self.integers, *self.floats)

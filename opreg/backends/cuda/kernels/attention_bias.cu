@@ -8,21 +8,24 @@
 
 struct Args {
   T* tiles;
+  float4* sums;  // the backward's copies of the bias's gradient, which start at zero
   Tensors<1> biases;
-  i64 rows, columns, row_step, column_step;
-  Divider row_tiles, column_tiles;
+  TiledMatrices tiling;
+  i64 row_step, column_step, copies;
 };
 
 KERNEL(512) attention_bias(const __grid_constant__ Args args) {
-  Index group = blockIdx.x;
-  const int left = args.column_tiles.peel(group) * 64 + threadIdx.x / 128 * 16 + first_column();
-  const int top = args.row_tiles.peel(group) * 64 + first_row();
-  const T* bias = args.biases.row<Slot<T, true>>(0, args.biases.place(group)).start;
+  const auto piece = args.tiling.piece();
+  const T* bias = args.biases.row<Slot<T, true>>(0, args.biases.place(piece.matrix)).start;
   await_inputs(bias);
   float values[8];
   UNROLLED(i, 8) {
-    const int row = top + i / 2 % 2 * 8, column = left + i / 4 * 8 + i % 2;
-    values[i] = load<1, true>(bias, row * args.row_step + column * args.column_step, 1, row < args.rows && column < args.columns)[0];
+    const int row = piece.row(i), column = piece.column(i);
+    const bool inside = row < args.tiling.rows && column < args.tiling.columns;
+    values[i] = load<1, true>(bias, row * args.row_step + column * args.column_step, 1, inside)[0];
+  }
+  for (i64 copy = 0; copy < args.copies; ++copy) {
+    UNROLLED(i, 2) args.sums[(copy * gridDim.x + blockIdx.x) * (BIAS_TILE / 4) + 512 * i + threadIdx.x] = {};
   }
   UNROLLED(i, 8) if (FINITE && !(values[i] < infinity())) values[i] = 0.f;
   store<true>(args.tiles, i64(blockIdx.x) * BIAS_TILE + threadIdx.x * 8, 1, rounded<T>(values));

@@ -92,6 +92,13 @@ template <class T> T& shared() {
 // A barrier for `threads` threads of the block, in whole warps. Barrier 0 is `__syncthreads`.
 inline void sync_some(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
+inline bool any_of_some(int barrier, int threads, bool value) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(value)) : "memory");
+  return __any_sync(~0u, any);  // which tells the compiler that all lanes agree
+}
+
 // Clusters exist from compute capability 9.0 on, and no schedule asks for one before that.
 
 inline int cluster_rank() {
@@ -184,8 +191,20 @@ inline void copy_async(void* to, const void* from, bool live) {
 }
 inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Adds four floats to global memory, atomically and without waiting.
+inline void add_four(float* to, const float* terms) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]) : "memory");
+}
+
 // Lets wgmma see what this thread's plain stores have put in shared memory.
 inline void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The reverse of `load_matrices`.
+inline void store_matrices(void* row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(row)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
 
 // A warpgroup gives up registers, or waits to take those that another gave up.
 template <int COUNT> void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -1,0 +1,123 @@
+// Attention's dq, and the gradient of the bias.
+//
+// That gradient is a sum over all matrices, and adding each one's share to memory would take twice as long as the rest.
+// So a warpgroup works on AT_ONCE matrices side by side, and first adds up their shares in registers.
+//
+// Constants: BIAS_GRADIENT; those of attention_strips.cuh.
+
+#include "attention_strips.cuh"
+
+constexpr int STEP = 32;  // keys whose gradients are in registers at once
+
+struct alignas(16) Query { float peak, logarithm, delta; };
+
+// What waits in shared memory for each matrix, while the others have the registers.
+struct Parked {
+  Tile q[AT_ONCE], grad[AT_ONCE];
+  Query queries[AT_ONCE][64];
+};
+
+struct QueryGradients {
+  static constexpr bool BY_QUERY = true;
+  static constexpr int HELD = 4;
+  static Operand held(int i) { return i == 0 ? Q : i == 1 ? GRAD : i == 2 ? OUT : REMAINDER; }
+
+  const Round& round;
+  Parked& parked;
+  Sums dq[AT_ONCE];
+  BiasRun next_bias[STEP / 16];  // comes from the L2, so it is asked for a step ahead
+  Held q, grad;                  // of the matrix whose turn is next
+
+  // Parks the rows, and leaves their normalizers to the pass for dk and dv. Returns whether any row has a peak.
+  bool prepare() {
+    Query queries[AT_ONCE][2] = {};
+    UNROLLED(m, AT_ONCE) UNROLLED(h, 2) {
+      const Rows rows = round.matrix(m);
+      queries[m][h].peak = load<1, true>(rows.statistic(0, h), 0, 1, rows.has(h))[0];
+      queries[m][h].logarithm = load<1, true>(rows.statistic(1, h), 0, 1, rows.has(h))[0];
+    }
+    __syncwarp();
+    UNROLLED(m, AT_ONCE) round.matrix(m).held(0).store(parked.q[m]);  // all first, to make room for the first keys
+    bool shifted = false;
+    UNROLLED(m, AT_ONCE) {
+      const Rows rows = round.matrix(m);
+      const Held grad = rows.held(1), out = rows.held(2), remainder = rows.held(3);
+      grad.store(parked.grad[m]);
+      UNROLLED(i, D / 2) queries[m][i / 2 % 2].delta = fmaf(out[i] + remainder[i], grad[i], queries[m][i / 2 % 2].delta);
+      const bool has_peak = __any_sync(~0u, queries[m][0].peak != 0.f || queries[m][1].peak != 0.f);
+      Normalizers& kept = round.args.normalizers[i64(rows.batch) * round.args.strips.size * 2 + rows.top / 64];
+      if (rows.count > 0) kept.shifted[threadIdx.x % 128 / 32] = has_peak;
+      shifted |= has_peak;
+      UNROLLED(h, 2) {
+        const Query query = {queries[m][h].peak, rows.has(h) ? queries[m][h].logarithm : infinity(), row_sum(queries[m][h].delta)};
+        const int row = first_row() + 8 * h, line = threadIdx.x % 4;  // the threads of a row store one line each
+        const float value = line == Normalizers::PEAK ? query.peak : line == Normalizers::LOGARITHM ? query.logarithm : query.delta;
+        store_if<4>(rows.count > 0 && line < 3, &kept.lines[line][row], reinterpret_cast<const u32*>(&value));
+        parked.queries[m][row] = query;
+      }
+    }
+    return any_of_some(1 + threadIdx.x / 128, 128, shifted);
+  }
+
+  void unpark(int m) { q.load(parked.q[m]), grad.load(parked.grad[m]); }
+
+  // Goes through the matrices for STEP keys of a tile, from `first` on.
+  void step(bool shifted, int tile, int first, float* bias_sums) {
+    const u32 turn = round.turn + HELD + tile;
+    const bool last = first + STEP == 64;
+    float bias[STEP / 2], sums[STEP / 2];
+    UNROLLED(i, STEP / 2) bias[i] = next_bias[i / 8][i % 8];
+    settled(bias);
+    if (!last || tile + 1 < round.share.tiles) load_bias(next_bias, round.bias() + tile * BIAS_TILE, first + STEP);
+
+    UNROLLED(m, AT_ONCE) {
+      const Stage& stage = first == 0 ? round.rings[m].when_full(turn) : round.rings[m].stages[turn % STAGES];
+      const Query queries[2] = {parked.queries[m][first_row()], parked.queries[m][first_row() + 8]};
+      float scores[STEP / 2], products[STEP / 2];
+      begin_products();
+      q.times(stage.tiles[0], first, scores);
+      stage.mask.add_to(scores, round.ones, first);
+      grad.times(stage.tiles[1], first, products);
+      commit_products();
+      await_products();
+      settled(scores), settled(products);
+      if (last && m > 0) round.rings[m - 1].release(turn);
+      if (first == 0 && m == 0 && tile > 0) round.rings[AT_ONCE - 1].release(turn - 1);
+      unpark((m + 1) % AT_ONCE);
+
+      u32 d_scores[STEP / 4];
+      UNROLLED(word, STEP / 4) {
+        const Query& query = queries[word % 2];
+        float d[2];
+        UNROLLED(e, 2) {
+          const int i = 2 * word + e;
+          d[e] = term(shifted, scores[i], round.args.scale, bias[i], query.peak, query.logarithm) * (products[i] - query.delta);
+          sums[i] = m == 0 ? d[e] : sums[i] + d[e];
+        }
+        d_scores[word] = round_two(T{}, d[0], d[1]);
+      }
+      if (BIAS_GRADIENT) settled(sums);  // or the compiler would put off the additions, and run out of registers
+      begin_products();
+      dq[m].add(d_scores, stage.tiles[0], first);
+      commit_products();
+    }
+    if (BIAS_GRADIENT) UNROLLED(i, STEP / 8) add_four(bias_sums + tile * BIAS_TILE + (first / 8 + i) * 512, sums + 4 * i);
+  }
+
+  void run() {
+    const Args& args = round.args;
+    float* bias_sums = args.bias_sums + (round.share.part * args.copy_size + round.bias_offset() + threadIdx.x % 128 * 4);
+    load_bias(next_bias, round.bias(), 0);
+    for_either(prepare(), [&](bool shifted) {
+      unpark(0);
+      for (int tile = 0; tile < round.share.tiles; ++tile) UNROLLED(i, 64 / STEP) step(shifted, tile, i * STEP, bias_sums);
+      await_products();
+    });
+    round.rings[AT_ONCE - 1].release(round.turn + HELD + round.share.tiles - 1);
+    UNROLLED(m, AT_ONCE) round.matrix(m).store(FIRST_RESULT, dq[m].rounded([&](int, float sum) { return sum * args.scale; }), parked.q[m]);
+  }
+};
+
+KERNEL(THREADS, 1) attention_query_gradients(const __grid_constant__ Args args) {
+  go_through_matrices<QueryGradients, Parked>(args, [](const Round& round, Parked& parked) { QueryGradients{round, parked}.run(); });
+}
