@@ -13,7 +13,8 @@ from opreg import catalog
 from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.bench.timing import Work, device_time, wall_times
 from opreg.dispatch.autograd import saved_names
-from opreg.dispatch.call import as_tuple
+from opreg.dispatch.call import Call, as_tuple
+from opreg.dispatch.route import arranged
 from opreg.registry import get_op
 from opreg.samples import Arguments, Make, Record, Sized, differentiable, record_of, tensors_in, with_tensors
 from opreg.testing.compare import TOLERANCE, worst_error
@@ -90,7 +91,7 @@ class Job:
 
         failures, baselines = {}, _baselines(measure, make, moved, arguments, copies)
         works = dict(baselines)
-        truth = as_tuple(self._inputs(self._make(), self.tokens, results).work(_own(self.op, "torch"))())
+        truth = as_tuple(self._inputs(self._make(), self.tokens, results).work(partial(_plain, self.op))())
         for name, contender in self.contenders.items():
             try:
                 # The same values again, because a peer may write to its inputs.
@@ -162,6 +163,13 @@ def _bound(op: Any, /, **arguments: Any) -> Work:
 
 def _own(name: str, backend: str | None) -> Callable[..., Work]:
     return partial(_bound, get_op(name, backend=backend))
+
+
+def _plain(name: str, /, **arguments: Any) -> Work:
+    """The fallback's own formula, with the stated strides. The torch backend may round more often, as SDPA does."""
+    op = catalog.find(name)
+    args = op.positional(**arguments)
+    return partial(arranged(Call(op, args), op.fallback), *args)
 
 
 def _is_own(contender: Contender) -> bool:

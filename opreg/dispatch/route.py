@@ -49,7 +49,7 @@ def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
         return library.emit(call, kept)
     if detour is NO_PRIVATE_API and not torch.compiler.is_compiling():
         Choice(call, _resolve(op, request)).prepare()  # says which backends this has cost
-    return _arranged(op.name, op.fallback, _blanks(call))(*args)
+    return arranged(call, op.fallback)(*args)
 
 
 def _lowered(op: Definition, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ def _plan(call: Call, request: str | None) -> Run:
     if twin and twin.kernel(backend):
         kernel, run = None, partial(_first_result, twin.by_position(twin.entry(str(Request((backend,), "raise")))))
     else:
-        run = kernel if kernel and fills_outputs else _arranged(op.name, kernel or op.fallback, _blanks(call))
+        run = kernel if kernel and fills_outputs else arranged(call, kernel or op.fallback)
     if call.tensors[0].is_cpu and (indices := call.form.indices()):
         run = _bounded(call, built(run), *indices)
     if _watchers:
@@ -134,12 +134,9 @@ def _first_result(run: Run, *args: Any) -> Any:
     return run(*args)[0]
 
 
-def _blanks(call: Call) -> list[Blank | None]:
-    return [output if isinstance(output, Blank) else None for output in call.form.outputs]
-
-
-def _arranged(name: str, function: Run, blanks: list[Blank | None]) -> Run:
+def arranged(call: Call, function: Run) -> Run:
     """`function`, with the strides that the op states for its results."""
+    name, blanks = call.op.name, [output if isinstance(output, Blank) else None for output in call.form.outputs]
 
     def run(*args: Any) -> Any:
         result = function(*args)

@@ -81,8 +81,8 @@ def _openfold(make: Make) -> Arguments:
 
 
 def _many_matrices(make: Make) -> Arguments:
-    """Elements of one size. Among millions of short sums of normal ones, a few cancel down to their terms' rounding."""
-    arguments = _triangle((65537, 1), 16, 16, 16)(make)
+    """Long sums of terms of one size. Of millions of other sums, a few would cancel down to their terms' rounding."""
+    arguments = _triangle((65537, 1), 1, 64, 16)(make)
     return arguments | {name: arguments[name].sign() / (4 if name == "q" else 1) for name in "qkv"}
 
 

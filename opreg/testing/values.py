@@ -24,7 +24,6 @@ def values(cell: Cell) -> None:
         _poison(expected)
         actual = cell.outcome(cell.op, arguments, incoming=incoming)
         assert_same_bits(untouched, before, "an input was written")
-        cell.assert_agree(actual, expected)
         # The second call takes the stored plan, and without gradients to record it takes another.
         if cell.backend != "torch" and (cell.device.type != "cpu" or cell.sample == "typical"):
             with cell.repeatable():
@@ -40,7 +39,9 @@ def values(cell: Cell) -> None:
         exact = map_tensors(lambda t: t.double() if t.is_floating_point() else t, arguments)
         truth = cell.outcome(cell.record.reference, exact, incoming=[grad.double() for grad in incoming])
         cell.assert_agree(expected, truth)
+        cell.assert_agree(actual, truth)  # a quicker form of the fallback, such as SDPA
         return
+    cell.assert_agree(actual, expected)
     assert_same_strides(actual.results, as_tuple(get_op(cell.name, backend="torch")(**arguments)))
     for other in ("cuda", "triton"):
         if other == cell.backend:

@@ -24,6 +24,7 @@ TEAMS = {
     "key_gradients": {16: (2, 1), 32: (2, 1), 64: (1, 1)},
 }
 STAGES = 4  # more would take the L1 that holds the bias
+MOST_WAVES = 4
 NORMALIZERS_BYTES = 784
 
 
@@ -82,11 +83,13 @@ class _Passes:
         return self.groups * prod(counts), (rows, columns, *map(divider, counts))
 
     def parts(self, name: str) -> int:
-        """How many blocks share a strip's matrices: as many as fill the GPU once."""
-        members = prod(self.form.q.shape[:-2]) // self.groups
+        """How many blocks share a strip's matrices: the number whose last wave of blocks ends soonest."""
+        members, slots = prod(self.form.q.shape[:-2]) // self.groups, self.gpu.multiprocessors
         blocks = self.groups * self.strips[name == "key_gradients"]
-        at_once = prod(TEAMS[name][self.form.q.shape[-1]])
-        return max(1, min(self.gpu.multiprocessors // blocks, ceil_div(members, at_once)))
+        rounds = ceil_div(members, prod(TEAMS[name][self.form.q.shape[-1]]))
+        choices = [max(1, min(waves * slots // blocks, rounds)) for waves in range(1, MOST_WAVES + 1)]
+        # A block's start costs about a round.
+        return min(choices, key=lambda parts: ceil_div(blocks * parts, slots) * (ceil_div(rounds, parts) + 1))
 
     def bias_sums(self) -> Blank:
         """Parts that add to one copy do so in any order. With a copy each, the sums repeat bit for bit."""
