@@ -129,6 +129,8 @@ LIBRARIES = {
             "silu_and_mul": liger_swiglu,
             "rms_norm": liger("liger_rms_norm", 1e-6),
             "layer_norm": liger("liger_layer_norm", 1e-5),
+            "cross_entropy": liger("liger_cross_entropy"),
+            "linear_cross_entropy": liger("liger_fused_linear_cross_entropy"),
             "softmax": lambda x, **other: None if other else liger("liger_softmax")(x=x),
             "add_rms_norm": liger("liger_fused_add_rms_norm", 1e-6),
         },

@@ -4,6 +4,7 @@ from opreg import nn, ops, sharding
 from opreg.accelerator import Accelerator, get_accelerator
 from opreg.contract import Gradient
 from opreg.errors import FallbackWarning, UnsupportedError
+from opreg.patching import PatchReport, patch, unpatch
 from opreg.preference import use_backend
 from opreg.registry import Op, define, get_op, list_ops
 
@@ -14,6 +15,7 @@ __all__ = [
     "FallbackWarning",
     "Gradient",
     "Op",
+    "PatchReport",
     "UnsupportedError",
     "define",
     "get_accelerator",
@@ -21,6 +23,8 @@ __all__ = [
     "list_ops",
     "nn",
     "ops",
+    "patch",
     "sharding",
+    "unpatch",
     "use_backend",
 ]

@@ -69,6 +69,15 @@ def _memory_order(x: Tensor, count: int) -> tuple[int, ...] | None:
     return tuple(order) if order != sorted(order) else None
 
 
+class Indices(NamedTuple):
+    """An argument whose values must lie between 0 and `highest`, or be `exempt`."""
+
+    tensor: Tensor
+    highest: int
+    meaning: str  # what sets the bound
+    exempt: int | None = None
+
+
 @dataclass
 class Form:
     """A checked call in canonical form. Each family of ops extends it with what its kernels need.
@@ -83,8 +92,7 @@ class Form:
         """The int arguments that may change without a new plan, each with its lowest and highest value."""
         return {}
 
-    def indices(self) -> tuple[Tensor, int, str] | None:
-        """An argument whose values must lie between 0 and a bound, that bound, and what sets it."""
+    def indices(self) -> Indices | None:
         return None
 
     def settings(self) -> list[Callable[[], Any]]:

@@ -66,8 +66,9 @@ def define(
         beats_inductor: whether `torch.compile` should keep a call on its kernel. Otherwise it traces the
             fallback, so that Inductor can fuse it, unless a backend was asked for by name.
         autocast: the arguments that `torch.autocast` lowers, as it does a matmul's.
-        in_training: the name of an op with the same arguments that returns this op's result and then whatever else
-            its backward needs. It stands in while autograd records, on the backends that it has.
+        in_training: the name of an op that takes the same arguments by position, and returns this op's result and then
+            whatever else its backward needs. It stands in while autograd records, on the backends that it has. If its
+            last parameter is `needed`, that says which of its `Gradient.of` need a gradient.
     """
     name = catalog.tidy("op", name)
     if not re.fullmatch(r"_?[a-z][a-z0-9_]*", name):

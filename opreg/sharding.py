@@ -25,6 +25,7 @@ class Split(NamedTuple):
     outputs: Sequence[Labels] | None = None  # None: every result is labelled like the first tensor
     # Adjusts the local arguments, given where the first tensor's shard starts along each dimension.
     localize: Callable[[list[Any], list[int]], Sequence[Any]] | None = None
+    finish: Callable[[Tensor], Tensor] | None = None  # adjusts each local result
 
 
 class Instead(NamedTuple):
@@ -96,6 +97,7 @@ def run(call: Call, enter: Callable[[str, tuple[Any, ...]], Any]) -> Any:
 
     results = []
     for i, local in enumerate(as_tuple(enter(op.name, tuple(args)))):
+        local = split.finish(local) if split.finish else local
         labels = split.outputs[i] if split.outputs else split.inputs[0]
         if call.form.outputs:
             shape, strides = call.form.outputs[i].shape, call.form.outputs[i].stride()

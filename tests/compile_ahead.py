@@ -12,6 +12,7 @@ import torch
 from opreg import catalog
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.attention import why_not
+from opreg.backends.schedule import Replay
 from opreg.dispatch.call import Call
 from opreg.samples import record_of
 from opreg.testing import Cell
@@ -54,7 +55,7 @@ def main(backend, thorough):
     targets = list(GPUS) if backend == "cuda" else [80, 90, 100, "gfx942"]
     for call in sample_calls(thorough):
         kernel = call.op.kernel(backend)
-        for target in targets if kernel else ():
+        for target in targets if kernel and isinstance(kernel.body.prepare, Replay) else ():
             if backend == "cuda" and call.op.family == "attention" and why_not(call.form, GPUS[target]):
                 continue
             for launch in kernel.body.prepare.schedule(call.form, GPUS.get(target, Gpu(0, 304, 65536))):

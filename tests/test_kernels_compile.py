@@ -5,6 +5,7 @@ import torch
 
 from opreg import catalog
 from opreg.accelerator import Gpu
+from opreg.backends.schedule import Replay
 from opreg.dispatch.call import Call
 from opreg.samples import Make, record_of
 
@@ -25,8 +26,8 @@ def test_every_kernel_compiles_for_every_target(name, python, request):
 def test_new_lengths_need_few_kernels(name, op):
     pytest.importorskip(MODULES[name])
     op, make, variants = catalog.find(op), Make(torch.device("cpu"), torch.bfloat16), set()
-    if op.kernel(name) is None:
-        pytest.skip(f"{op.name} has no {name} kernel")
+    if op.kernel(name) is None or not isinstance(op.kernel(name).body.prepare, Replay):
+        pytest.skip(f"{op.name} has no {name} kernel of its own")
     for tokens in range(1, 301):
         call = Call(op, op.positional(**record_of(op.name).typical(make, tokens)))
         variants |= {

@@ -126,7 +126,7 @@ class _Realigned:
         return run(*args)
 
 
-def _uncovered(call: Call) -> str | None:
+def uncovered(call: Call) -> str | None:
     for tensor in call.tensors:
         if tensor.dtype not in DTYPES and (tensor.is_floating_point() or tensor.is_complex()):
             return f"{call.name_of(tensor)} is {tensor.dtype}, and kernels take float16, bfloat16 and float32"
@@ -142,7 +142,7 @@ def register(
     supports: Run | None = None,
 ) -> None:
     """Add one schedule to ops that share a form. Only `supports`, which is asked on every call, may read pointers."""
-    planner = Planner(replay, lambda call: _uncovered(call) or declines(call), slower)
+    planner = Planner(replay, lambda call: uncovered(call) or declines(call), slower)
     for op in ops:
         op.register(backend, priority=BUILT_IN[backend], supports=supports)(planner)
 

@@ -45,7 +45,7 @@ def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
         return sharding.run(call, partial(_enter, request))
     if detour is TRACED and (kept := _request_to_keep(call, request)):
         if op.in_training is not None and call.recording and _twin_serves(kept):
-            return _enter(kept, op.in_training, args)[0]
+            return _enter(kept, op.in_training, (*args, *_needed(call)))[0]
         return library.emit(call, kept)
     if detour is NO_PRIVATE_API and not torch.compiler.is_compiling():
         Choice(call, _resolve(op, request)).prepare()  # says which backends this has cost
@@ -113,7 +113,7 @@ def _plan(call: Call, request: str | None) -> Run:
     fills_outputs = planner is not None and planner.fills_outputs
     twin = catalog.OPS[op.in_training] if op.in_training and call.recording else None
     if twin and twin.kernel(backend):
-        kernel, run = None, partial(_first_result, twin.by_position(twin.entry(str(Request((backend,), "raise")))))
+        kernel, run = None, partial(_first_result, twin.entry(str(Request((backend,), "raise"))), _needed(call))
     else:
         run = kernel if kernel and fills_outputs else arranged(call, kernel or op.fallback)
     if call.tensors[0].is_cpu and (indices := call.form.indices()):
@@ -130,8 +130,17 @@ def _plan(call: Call, request: str | None) -> Run:
     return run
 
 
-def _first_result(run: Run, *args: Any) -> Any:
-    return run(*args)[0]
+def _needed(call: Call) -> tuple[Any, ...]:
+    """The last argument of an op that stands in for training, if it has one named `needed`."""
+    twin = catalog.OPS[call.op.in_training or ""]
+    if twin.parameters[-1] != "needed" or twin.gradient is None:
+        return ()
+    values = [call.argument(name) for name in twin.gradient.of]
+    return (tuple([value is not None and value.requires_grad for value in values]),)
+
+
+def _first_result(run: Run, extra: tuple[Any, ...], *args: Any) -> Any:
+    return run(*args, *extra)[0]
 
 
 def arranged(call: Call, function: Run) -> Run:
@@ -152,12 +161,13 @@ def arranged(call: Call, function: Run) -> Run:
     return run
 
 
-def _bounded(call: Call, run: Run, indices: Tensor, highest: int, meaning: str) -> Run:
+def _bounded(call: Call, run: Run, indices: Tensor, highest: int, meaning: str, exempt: int | None) -> Run:
     """On a CPU, reading indices stalls nothing, so a bad one is an error before anything is written."""
     (place,), expect, name = call.path_of(indices), Expect(call.op.name), call.name_of(indices)
 
     def checked(*args: Any) -> Any:
-        for value in map(int, args[place].aminmax()):
+        values = args[place]
+        for value in map(int, (values if exempt is None else values.masked_fill(values == exempt, 0)).aminmax()):
             if not 0 <= value <= highest:
                 raise expect.value(name, f"lie in 0 .. {highest}, {meaning}", f"holds {value}")
         return run(*args)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opreg.contract import Argument, Expect, Form, Strided, like
+from opreg.contract import Argument, Expect, Form, Indices, Strided, like
 
 _OFFSET = Argument("offset")
 
@@ -44,11 +44,11 @@ class Rotation(Form):
             return {}
         return {"offset": (self.lowest_offset, self.cos.shape[0] - self.geometry.length)}
 
-    def indices(self) -> tuple[Tensor, int, str] | None:
+    def indices(self) -> Indices | None:
         if self.index is None:
             return None
         rows, tokens = self.cos.shape[0], 1 if self.geometry.gathers else self.geometry.length
-        return self.index, rows - tokens, f"for a table of {rows} rows"
+        return Indices(self.index, rows - tokens, f"for a table of {rows} rows")
 
     def for_kernels(self) -> "Operands":
         geometry, q, cos, index = self.geometry, self.inputs[0], self.cos, self.index

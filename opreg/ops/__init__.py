@@ -10,6 +10,7 @@ from opreg.ops.activation import (
     silu_and_mul,
 )
 from opreg.ops.attention import attention
+from opreg.ops.loss import cross_entropy, linear_cross_entropy
 from opreg.ops.matmul import matmul
 from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
@@ -21,10 +22,12 @@ __all__ = [
     "attention",
     "bias_act",
     "bias_dropout_add",
+    "cross_entropy",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
     "layer_norm",
+    "linear_cross_entropy",
     "matmul",
     "rms_norm",
     "rotary_emb",

@@ -1,0 +1,95 @@
+"""Times a patched transformers model with random weights, beside the stock one and Liger's.
+
+    python benchmarks/models.py [llama] [qwen3] [--compiled]
+
+Liger changes every model of a family, so each contender has a process of its own.
+"""
+
+import argparse
+import multiprocessing
+import time
+from functools import partial
+from importlib.util import find_spec
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import opreg
+
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size")
+FAMILIES = {"llama": (16, 2048, 8192, 32, 64, 128256), "qwen3": (28, 1024, 3072, 16, 128, 151936)}
+PROMPT, NEW_TOKENS = 32, 32
+BATCHES = ((1, 512), (4, 2048))
+ROUNDS = 7
+
+
+def liger(model):
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(model)
+
+
+CONTENDERS = {"stock": lambda model: None, "opreg": partial(opreg.patch, fused_loss=True), "liger": liger}
+
+
+def prepare(family, contender, compiled=False):
+    """For each measure: work that is warmed up, and the number to divide its time by."""
+    torch.manual_seed(0)
+    shared = {"num_key_value_heads": 8, "tie_word_embeddings": True, "eos_token_id": None, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, **dict(zip(SIZES, FAMILIES[family])), **shared)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        prompt, *batches = (torch.randint(1, config.vocab_size, shape) for shape in ((1, PROMPT), *BATCHES))
+    CONTENDERS[contender](model)
+
+    def generate():
+        options = {"cache_implementation": "static"} if compiled else {}  # which makes `generate` compile
+        model.eval().generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
+
+    def step(ids):
+        if not model.training:
+            model.train()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    works = {"compiled, a token" if compiled else "generate, a token": (generate, NEW_TOKENS)}
+    if not compiled:
+        works |= {"step {} x {}".format(*ids.shape): (partial(step, ids), 1) for ids in batches}
+    for work, _ in works.values():
+        work()
+        torch.cuda.empty_cache()
+    return works
+
+
+def measure(works):
+    """For each measure: the median of the milliseconds, and the peak of the GiB allocated."""
+    results = {}
+    for name, (work, count) in works.items():
+        work()
+        torch.cuda.reset_peak_memory_stats()
+        seconds = []
+        for _ in range(ROUNDS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            work()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+        results[name] = 1e3 * median(seconds) / count, torch.cuda.max_memory_allocated() / 2**30
+    return results
+
+
+def run(*arguments):
+    return measure(prepare(*arguments))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("families", nargs="*", default=FAMILIES, metavar="FAMILY")
+    parser.add_argument("--compiled", action="store_true", help="time `generate` with a static cache instead")
+    options = parser.parse_args()
+    for family in options.families:
+        for contender in [name for name in CONTENDERS if name != "liger" or find_spec("liger_kernel")]:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                results = pool.apply(run, (family, contender, options.compiled))
+            print(family, contender, *[f"| {name}: {ms:.2f} ms, {gib:.2f} GiB" for name, (ms, gib) in results.items()])

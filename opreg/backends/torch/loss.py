@@ -1,0 +1,75 @@
+"""The losses in torch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg.backends.torch import cast, widen
+from opreg.forms.loss import Options
+
+
+def _scores(logits: Tensor, options: Options) -> Tensor:
+    scores = widen(logits) if options.logit_scale == 1 else widen(logits) * options.logit_scale
+    return scores if options.softcap is None else (scores / options.softcap).tanh() * options.softcap
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, options: Options) -> Tensor:
+    scores, labels = _scores(logits, options), cast(labels, torch.int64)
+    flat = labels.ndim == 1
+    loss = F.cross_entropy(
+        scores if flat else scores.reshape(-1, scores.shape[-1]),
+        labels if flat else labels.reshape(-1),
+        ignore_index=options.ignore_index,
+        reduction=options.reduction,
+        label_smoothing=options.label_smoothing,
+    )
+    return loss.view(labels.shape) if options.reduction == "none" else loss
+
+
+def count(labels: Tensor, ignore_index: int) -> Tensor:
+    return (labels != ignore_index).sum()
+
+
+def cross_entropy_for_training(logits: Tensor, labels: Tensor, options: Options) -> Any:
+    scores = _scores(logits.detach(), options)
+    peak = scores.amax(-1)
+    statistics = torch.stack((peak, (scores - peak.unsqueeze(-1)).exp_().sum(-1).log()))
+    counted = count(labels, options.ignore_index).to(scores.dtype) if options.reduction == "mean" else None
+    return cross_entropy(logits, labels, options), statistics, counted
+
+
+def for_each_label(grad: Tensor, labels: Tensor, options: Options) -> Tensor:
+    """The gradient that a counted row's own loss gets."""
+    return grad / count(labels, options.ignore_index).clamp(min=1) if options.reduction == "mean" else grad
+
+
+def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, options: Options) -> Tensor:
+    scores, smoothing, classes = _scores(logits, options), options.label_smoothing, logits.shape[-1]
+    counted = (labels != options.ignore_index).unsqueeze(-1)
+    chosen = torch.where(counted, labels.unsqueeze(-1), 0).long()
+    slopes = scores.softmax(-1).scatter_add(-1, chosen, scores.new_full(chosen.shape, smoothing - 1))
+    if smoothing:
+        slopes = slopes - smoothing / classes
+    if options.softcap is not None:
+        slopes = slopes * (1 - (scores / options.softcap).square())
+    factors = torch.where(counted, for_each_label(grad, labels, options).unsqueeze(-1) * options.logit_scale, 0)
+    return cast(slopes * factors, logits.dtype)
+
+
+def logits_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, None if bias is None else cast(bias, x.dtype))
+
+
+def linear_cross_entropy_backward(
+    grad: Tensor, needs: Any, x: Tensor, weight: Tensor, labels: Tensor, bias: Any, options: Options
+) -> Any:
+    rows = x.reshape(labels.numel(), x.shape[-1])
+    d_logits = cross_entropy_backward(grad, widen(logits_of(x, weight, bias)), labels, options)
+    d_rows = d_logits.reshape(labels.numel(), weight.shape[0])
+    return (
+        cast(d_logits @ widen(weight), x.dtype) if needs[0] else None,
+        cast(d_rows.mT @ widen(rows), x.dtype) if needs[1] else None,
+        cast(d_rows.sum(0), bias.dtype) if needs[2] else None,
+    )

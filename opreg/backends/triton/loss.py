@@ -1,0 +1,248 @@
+"""Cross-entropy. The forward reads the logits once, and the backward once more.
+
+A tile is [rows, lanes, RUN]. Vocabularies are often odd, so each row is cut at its own 16-byte boundaries: a *body* of
+whole runs, and an *edge* of the few elements on either side. A *span* is a row's first element, the number before its
+body, the body's length and the row's. Only RAGGED rows have an edge. Each lane keeps a peak of its own, so threads
+meet only at the end.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from opreg.accelerator import Gpu
+from opreg.backends.schedule import ceil_div, ceil_pow2, uncovered
+from opreg.backends.triton.common import multiple, narrow, tanh
+from opreg.backends.triton.launcher import Launch, register
+from opreg.backends.triton.rows import offset_of
+from opreg.contract import Blank
+from opreg.forms.loss import CrossEntropy
+from opreg.forms.rows import WIDEST_ACCESS, Rows
+from opreg.ops.loss import cross_entropy, cross_entropy_backward, cross_entropy_for_training, register_chunks
+
+NARROWEST_WITH_RUNS = 128
+FORWARD_TILE, BACKWARD_TILE = (8192, 8), (4096, 4)  # elements, and warps
+TOTAL_TILE = 4096
+
+LOWEST = constexpr(-3.4028234663852886e38)
+LOG2E = constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _span(offset: tensor, lead: tensor, width: tensor, RUN: constexpr) -> tl.tuple:
+    """`lead` is the number of elements by which the tensor's start is past a boundary."""
+    head = tl.minimum((RUN - (lead + offset) % RUN) % RUN, width).to(tl.int32)
+    return offset, head, multiple(width - head, RUN), width
+
+
+@triton.jit
+def _columns(span: tl.tuple, left: tensor, LANES: constexpr, RUN: constexpr, EDGE: constexpr) -> tl.tuple:
+    """Where the runs start, where each element is within its run, and which elements exist."""
+    _, head, body, width = span
+    within = tl.arange(0, RUN)[None, None, :]
+    if EDGE:
+        before = tl.arange(0, 2)[None, :, None] == 0
+        start = tl.where(before, 0, head + body)
+        live = start + within < tl.where(before, head, width)
+    else:
+        place = left + tl.arange(0, LANES)[None, :, None] * RUN
+        start, live = head + place, place < body
+    return start, within, live
+
+
+@triton.jit
+def _pointers(base: tensor, offset: tensor, step: tensor, columns: tl.tuple, ALIGNED: constexpr) -> tensor:
+    start, within, _ = columns
+    if ALIGNED:
+        pointers = tl.multiple_of(base + offset + start + within, [16, 16, 16])
+    else:
+        pointers = base + offset + (start + within) * step
+    return pointers
+
+
+@triton.jit
+def _scores(logits: tensor, scale: tensor, cap: tensor, CAPPED: constexpr) -> tl.tuple:
+    """The scaled and capped logits, and their slopes."""
+    scores, slopes = logits.to(tl.float32) * scale, scale
+    if CAPPED:
+        squashed = tanh(scores * (1 / cap))
+        scores, slopes = squashed * cap, (1 - squashed * squashed) * scale
+    return scores, slopes
+
+
+@triton.jit
+def _take(scores: tensor, live: tensor, peak: tensor, total: tensor, plain: tensor) -> tl.tuple:
+    """Each lane's peak, its total of exponentials below that, and its plain sum."""
+    kept = tl.where(live, scores, -float("inf"))
+    higher = tl.maximum(peak, tl.max(kept, 2, keep_dims=True))
+    total = total * tl.exp2((peak - higher) * LOG2E) + tl.sum(tl.exp2((kept - higher) * LOG2E), 2, keep_dims=True)
+    return higher, total, plain + tl.sum(tl.where(live, scores, 0.0), 2, keep_dims=True)
+
+
+@triton.jit
+def row_losses(
+    logits: tensor, labels: tensor, losses: tensor, statistics: tensor, counts: tensor,
+    shape: tl.tuple, from_logits: tl.tuple, from_labels: tl.tuple, number: tl.tuple, lead: tensor, ignored: tensor,
+    smoothing: tensor, scale: tensor, cap: tensor,
+    ROWS: constexpr, LANES: constexpr, RUN: constexpr, RAGGED: constexpr, CAPPED: constexpr, SMOOTHED: constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    exists, width, step = row < shape[0], tl.cast(shape[1], tl.int32), from_logits[len(from_logits) - 1]
+    label = tl.load(labels + offset_of(row, from_labels, shape), exists, 0).to(tl.int64)
+    counted, known = exists & (label != ignored), (label >= 0) & (label < width)
+    tl.device_assert(known | ~counted, "cross_entropy: a label is outside the classes")
+    span = _span(offset_of(row, from_logits, shape), lead, width, RUN)
+    chosen = _scores(tl.load(logits + span[0] + label * step, counted & known, 0), scale, cap, CAPPED)[0]
+
+    # The peak stays finite, so that a lane of only -inf has terms of 0 and not NaN.
+    peak, zeros = tl.full((ROWS, LANES, 1), LOWEST, tl.float32), tl.zeros((ROWS, LANES, 1), tl.float32)
+    total, plain, left = zeros, zeros, 0
+    while left < width:
+        columns = _columns(span, left, LANES, RUN, False)
+        values = tl.load(_pointers(logits, span[0], step, columns, RUN > 1), columns[2] & exists, 0)
+        peak, total, plain = _take(_scores(values, scale, cap, CAPPED)[0], columns[2], peak, total, plain)
+        left += LANES * RUN
+    highest = tl.max(peak, 1, keep_dims=True)
+    total, plain = (
+        tl.sum(total * tl.exp2((peak - highest) * LOG2E), 1, keep_dims=True),
+        tl.sum(plain, 1, keep_dims=True),
+    )
+    if RAGGED:
+        columns = _columns(span, 0, LANES, RUN, True)
+        values = tl.load(_pointers(logits, span[0], step, columns, False), columns[2] & exists, 0)
+        live = tl.reshape(columns[2], (ROWS, 1, 2 * RUN))
+        edge = tl.reshape(_scores(values, scale, cap, CAPPED)[0], (ROWS, 1, 2 * RUN))
+        highest, total, plain = _take(edge, live, highest, total, plain)
+
+    logarithm = tl.log(total)
+    loss = logarithm - (chosen - highest)
+    if SMOOTHED:
+        loss = (1 - smoothing) * loss + smoothing * (logarithm - (plain / width - highest))
+    place = offset_of(row, number, shape)
+    tl.store(losses + place, tl.where(counted, loss, 0.0), exists)
+    if counts is not None:
+        tl.store(counts + place, counted.to(tl.int8), exists)
+    if statistics is not None:
+        tl.store(statistics + place, highest, exists)
+        tl.store(statistics + shape[0] + place, logarithm, exists)
+
+
+@triton.jit
+def total_loss(losses: tensor, counts: tensor, loss: tensor, count: tensor, rows: tensor, TILE: constexpr) -> None:
+    """One program in a fixed order repeats bit for bit, which atomics would not."""
+    sums, counted, top = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.int32), tl.cast(0, tl.int64)
+    while top < rows:
+        row = top + tl.arange(0, TILE)
+        sums += tl.load(losses + row, row < rows, 0.0)
+        if counts is not None:
+            counted += tl.load(counts + row, row < rows, 0)
+        top += TILE
+    divisor = tl.sum(counted.to(tl.float32))
+    tl.store(loss, tl.sum(sums) if counts is None else tl.sum(sums) / divisor)
+    if count is not None:
+        tl.store(count, divisor)
+
+
+@triton.jit
+def _write(
+    logits: tensor, step: tensor, target: tl.tuple, rows: tl.tuple, columns: tl.tuple, options: tl.tuple,
+    CAPPED: constexpr, READS_RUNS: constexpr, WRITES_RUNS: constexpr,
+) -> None:  # fmt: skip
+    span, exists, label, peak, logarithm, factor = rows
+    ignored, smoothing, scale, cap = options
+    live, share = columns[2] & exists, smoothing / span[3]
+    scores, slopes = _scores(
+        tl.load(_pointers(logits, span[0], step, columns, READS_RUNS), live, 0), scale, cap, CAPPED
+    )
+    wanted = tl.where(columns[0] + columns[1] == label.to(tl.int32), 1 - smoothing + share, share)
+    terms = (tl.exp2((scores - peak - logarithm) * LOG2E) - wanted) * (slopes * factor)
+    pointers = _pointers(target[0], target[1], target[2], columns, WRITES_RUNS)
+    tl.store(pointers, narrow(tl.where(label != ignored, terms, 0.0), pointers.dtype.element_ty), live)
+
+
+@triton.jit
+def logit_gradients(
+    logits: tensor, labels: tensor, grad: tensor, statistics: tensor, count: tensor, result: tensor,
+    shape: tl.tuple, from_logits: tl.tuple, to_result: tl.tuple, from_labels: tl.tuple, from_grad: tl.tuple,
+    number: tl.tuple, lead: tensor, ignored: tensor, smoothing: tensor, scale: tensor, cap: tensor,
+    ROWS: constexpr, LANES: constexpr, RUN: constexpr, RAGGED: constexpr, CAPPED: constexpr, IN_STEP: constexpr,
+) -> None:  # fmt: skip
+    """IN_STEP says that the result's rows have their boundaries where the logits' do."""
+    width, step = tl.cast(shape[1], tl.int32), from_logits[len(from_logits) - 1]
+    across = tl.cdiv(width, LANES * RUN)
+    left = tl.program_id(0) % across * (LANES * RUN)
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    exists, place = row < shape[0], offset_of(row, number, shape)
+    span = _span(offset_of(row, from_logits, shape), lead, width, RUN)
+    label = tl.load(labels + offset_of(row, from_labels, shape), exists, 0).to(tl.int64)
+    peak, logarithm = tl.load(statistics + place, exists, 0.0), tl.load(statistics + shape[0] + place, exists, 0.0)
+    factor = tl.load(grad + offset_of(row, from_grad, shape), exists, 0.0)
+    if count is not None:
+        factor /= tl.load(count)
+
+    rows = span, exists, label, peak, logarithm, factor
+    target = result, offset_of(row, to_result, shape), to_result[len(to_result) - 1]
+    options = ignored, smoothing, scale, cap
+    _write(logits, step, target, rows, _columns(span, left, LANES, RUN, False), options, CAPPED, RUN > 1, IN_STEP)
+    if RAGGED and left == 0:
+        _write(logits, step, target, rows, _columns(span, 0, LANES, RUN, True), options, CAPPED, False, False)
+
+
+def _lead(tensor: Any, run: int) -> int:
+    return 0 if type(tensor) is Blank else tensor.data_ptr() // tensor.element_size() % run
+
+
+def _tiling(form: CrossEntropy, rows: Rows, tile: tuple[int, int]) -> tuple[dict[str, Any], tuple[Any, ...], Any]:
+    """The constants, the last integers and the floats that both kernels take."""
+    options, has_runs = form.options, rows.strides[0][-1] == 1 and rows.width >= NARROWEST_WITH_RUNS
+    run = WIDEST_ACCESS // form.logits.element_size() if has_runs else 1
+    elements = tile[0] if has_runs else tile[0] // 4
+    columns = min(max(ceil_pow2(rows.width), 16), elements)
+    constants = {
+        "ROWS": elements // columns,
+        "LANES": columns // run,
+        "RUN": run,
+        "CAPPED": options.softcap is not None,
+    }
+    lead = _lead(form.logits, run)
+    constants["RAGGED"] = any(number % run for number in (lead, rows.width, *rows.strides[0][:-1]))
+    floats = options.label_smoothing, options.logit_scale, options.softcap or 1.0
+    return constants, (lead, options.ignore_index), floats
+
+
+def forward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
+    rows, reduction = form.rows(), form.options.reduction
+    constants, last, floats = _tiling(form, rows, FORWARD_TILE)
+    constants["SMOOTHED"] = form.options.label_smoothing != 0
+    losses = form.outputs[0] if reduction == "none" else Blank((rows.count,), torch.float32)
+    counts = Blank((rows.count,), torch.int8) if reduction == "mean" else None
+    live = form.logits, form.labels, losses, form.statistics, counts
+    integers = (rows.count, rows.width, *rows.sizes), *rows.strides[::2], *last
+    blocks = ceil_div(rows.count, constants["ROWS"])
+    by_row = Launch(row_losses, constants, blocks, FORWARD_TILE[1], live, integers, floats, asserts=True)
+    total = Launch(total_loss, {"TILE": TOTAL_TILE}, 1, 8, (losses, counts, form.outputs[0], form.count), (rows.count,))
+    return [by_row] if reduction == "none" else [by_row, total]
+
+
+def backward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
+    rows, result = form.rows(), form.outputs[0]
+    constants, last, floats = _tiling(form, rows, BACKWARD_TILE)
+    run, (mine, theirs) = constants["RUN"], rows.strides[:2]
+    gaps = [last[0] - _lead(result, run), *[a - b for a, b in zip(mine, theirs)]]
+    constants["IN_STEP"] = run > 1 and theirs[-1] == 1 and not any(gap % run for gap in gaps)
+    live = form.logits, form.labels, form.grad, form.statistics, form.count, result
+    integers = (rows.count, rows.width, *rows.sizes), *rows.strides, *last
+    blocks = ceil_div(rows.count, constants["ROWS"]) * ceil_div(rows.width, constants["LANES"] * run)
+    return [Launch(logit_gradients, constants, blocks, BACKWARD_TILE[1], live, integers, floats)]
+
+
+def _declines(call: Any) -> str | None:
+    return "the kernel takes fewer than 2^30 classes" if call.form.classes >= 1 << 30 else None
+
+
+register([cross_entropy, cross_entropy_for_training], forward, declines=_declines)
+register([cross_entropy_backward], backward, declines=_declines)
+register_chunks("triton", lambda call: uncovered(call) or _declines(call))

@@ -1,0 +1,137 @@
+"""Checks a call of the losses, and gives their kernels its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg.contract import Blank, Expect, Form, Indices, like
+from opreg.forms.rows import Outline, Rows, fold
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Options(NamedTuple):
+    """The last arguments of every op of this family."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass
+class Loss(Form):
+    labels: Tensor
+    classes: int
+    options: Options
+
+    def indices(self) -> Indices:
+        ignored = self.options.ignore_index
+        return Indices(
+            self.labels, self.classes - 1, f"for {self.classes} classes, or be ignore_index {ignored}", ignored
+        )
+
+
+@dataclass
+class CrossEntropy(Loss):
+    """A forward or, if it has `grad`, a backward."""
+
+    logits: Tensor
+    # [2, ...]. A row's probabilities are exp(logit - first - second). One number would lose the second beside -1e9.
+    statistics: Tensor | Blank | None = None
+    count: Tensor | Blank | None = None  # of the labels that are not ignored, for the mean
+    grad: Tensor | None = None
+
+    def may_overwrite(self) -> tuple[Tensor, ...]:
+        return (self.logits,)
+
+    def rows(self) -> Rows:
+        """The logits and their gradient; then walks for the labels, the incoming gradient and the row's number."""
+
+        def per_row(tensor: Tensor | Blank | None) -> Outline | None:
+            return None if tensor is None else Outline((*tensor.shape, 1), (*tensor.stride(), 0))
+
+        by_row = map(per_row, (self.labels, self.grad, Blank(tuple(self.labels.shape), torch.int64)))
+        tensors = (self.logits, None if self.grad is None else self.outputs[0], *by_row)
+        return fold(self.logits.shape, like(self.logits).order, [(tensor, 0) for tensor in tensors])
+
+
+def wide(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _loss(expect: Expect, name: str, x: Tensor, labels: Any, options: Options) -> Blank:
+    expect.indices("labels", labels)
+    if labels.ndim != x.ndim - 1 or labels.shape != x.shape[:-1]:
+        raise expect.value(
+            "labels",
+            f"have the shape of {name} without its last dimension, {list(x.shape[:-1])}",
+            f"has {list(labels.shape)}. Classes come last",
+        )
+    expect.integer("ignore_index", options.ignore_index)
+    expect.choice("reduction", options.reduction, REDUCTIONS)
+    expect.number("label_smoothing", options.label_smoothing)
+    if not 0 <= options.label_smoothing <= 1:
+        raise expect.value("label_smoothing", "lie between 0 and 1", f"is {options.label_smoothing}")
+    return Blank(tuple(labels.shape) if options.reduction == "none" else (), wide(x))
+
+
+def cross_entropy(logits: Any, labels: Any, *rest: Any) -> CrossEntropy:
+    expect, options = Expect("cross_entropy"), Options(*rest)
+    expect.has_rows("logits", logits)
+    if logits.shape[-1] == 0:
+        raise expect.value("logits", "have at least one class", f"is {list(logits.shape)}")
+    return CrossEntropy((_loss(expect, "logits", logits, labels, options),), labels, logits.shape[-1], options, logits)
+
+
+def cross_entropy_for_training(*args: Any) -> CrossEntropy:
+    form = cross_entropy(*args)
+    form.statistics = Blank((2, *form.labels.shape), wide(form.logits))
+    form.count = Blank((), wide(form.logits)) if form.options.reduction == "mean" else None
+    form.outputs = form.outputs[0], form.statistics, form.count
+    return form
+
+
+def cross_entropy_backward(grad: Tensor, statistics: Tensor, count: Any, out: Any, *args: Any) -> CrossEntropy:
+    form = cross_entropy(*args)
+    form.outputs = (like(form.logits) if out is None else out,)
+    form.grad, form.statistics, form.count = grad, statistics, count
+    return form
+
+
+def linear_cross_entropy(x: Any, weight: Any, labels: Any, bias: Any, *rest: Any) -> Loss:
+    expect, options = Expect("linear_cross_entropy"), Options(*rest)
+    expect.has_rows("x", x)
+    expect.same_dtype("weight", weight, "x", x)
+    if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != x.shape[-1]:
+        raise expect.value("weight", f"be [V, {x.shape[-1]}], with at least one class", f"is {list(weight.shape)}")
+    expect.vector("bias", bias, weight.shape[0])
+    expect.number("logit_scale", options.logit_scale)
+    if options.softcap is not None:
+        expect.number("softcap", options.softcap)
+        if not options.softcap > 0:
+            raise expect.value("softcap", "be positive or None", f"is {options.softcap}")
+    return Loss((_loss(expect, "x", x, labels, options),), labels, weight.shape[0], options)
+
+
+def _gradients(needs: Sequence[bool], *tensors: Any, dtype: torch.dtype | None = None) -> list[Blank | None]:
+    return [Blank(tuple(t.shape), dtype or t.dtype) if needed else None for needed, t in zip(needs, tensors)]
+
+
+def linear_cross_entropy_for_training(x: Any, weight: Any, labels: Any, bias: Any, *rest: Any) -> Loss:
+    """After the loss come the gradients of its sum, unless each row will bring a factor of its own."""
+    *options, needs = rest
+    form = linear_cross_entropy(x, weight, labels, bias, *options)
+    early = [needed and form.options.reduction != "none" for needed in needs]
+    form.outputs = form.outputs[0], *_gradients(early, x, weight, bias, dtype=wide(x))
+    return form
+
+
+def linear_cross_entropy_backward(grad: Tensor, early: Any, needs: Any, x: Any, weight: Any, *rest: Any) -> Loss:
+    form = linear_cross_entropy(x, weight, *rest)
+    form.outputs = tuple(_gradients(needs, x, weight, rest[1]))
+    return form
