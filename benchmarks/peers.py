@@ -52,7 +52,7 @@ def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=
     return partial(apply_rope_with_cos_sin_cache, positions, *flat, head, torch.cat((cos, sin), -1), not interleaved)
 
 
-def liger(name, *options):
+def liger(name, *options, synchronises=False):
     """A function of Liger's that takes the tensors in opreg's order, and then `options`."""
 
     def adapter(**tensors):
@@ -60,6 +60,7 @@ def liger(name, *options):
             getattr(import_module("liger_kernel.transformers.functional"), name), *tensors.values(), *options
         )
 
+    adapter.synchronises = synchronises
     return adapter
 
 
@@ -129,8 +130,8 @@ LIBRARIES = {
             "silu_and_mul": liger_swiglu,
             "rms_norm": liger("liger_rms_norm", 1e-6),
             "layer_norm": liger("liger_layer_norm", 1e-5),
-            "cross_entropy": liger("liger_cross_entropy"),
-            "linear_cross_entropy": liger("liger_fused_linear_cross_entropy"),
+            "cross_entropy": liger("liger_cross_entropy", synchronises=True),
+            "linear_cross_entropy": liger("liger_fused_linear_cross_entropy", synchronises=True),
             "softmax": lambda x, **other: None if other else liger("liger_softmax")(x=x),
             "add_rms_norm": liger("liger_fused_add_rms_norm", 1e-6),
         },

@@ -10,6 +10,7 @@ from torch import nn
 
 import opreg
 from opreg.dispatch.route import watch
+from opreg.patching import layers
 
 transformers = pytest.importorskip("transformers")
 
@@ -304,3 +305,20 @@ def test_smollm2(device):
             assert set(opreg.patch(patched).swapped.values()) == SWIGLU | {"cross_entropy"}
         assert torch.equal(model.generate(**prompt, max_new_tokens=24, do_sample=False), tokens)
         assert (half(text).logits - exact).abs().mean() <= stock_error
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
+def test_a_large_step_does_not_keep_the_gated_product(family, build, ids, gpu, monkeypatch):
+    model = build(family)
+    opreg.patch(model)
+
+    def tensors_kept():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            model(ids)
+        return len({x.untyped_storage().data_ptr() for x in kept})
+
+    usual = tensors_kept()
+    monkeypatch.setattr(layers, "LARGE_CALL", 1)
+    assert tensors_kept() == usual - SIZES["num_hidden_layers"]
+    assert_same(step(model, ids), step(build(family), ids))

@@ -40,10 +40,11 @@ def _add_product(sums: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
 
 @dataclass(frozen=True)
 class InChunks:
-    """The three ops of `linear_cross_entropy`, from one backend's two for `cross_entropy`."""
+    """The three ops of `linear_cross_entropy`, from one backend's two for `cross_entropy` and its `scaled`."""
 
     losses: Callable[..., Any]
     gradients: Callable[..., Any]
+    scaled: Callable[..., Tensor]
 
     def inference(self, *args: Any) -> Tensor:
         return self.training(*args, (False,) * 3)[0]
@@ -66,7 +67,7 @@ class InChunks:
             _, *early = self._visit(x, weight, labels, bias, options, needs, weights)
         factor = for_each_label(grad, labels, options) / MAGNIFIED
         return tuple(
-            torch.mul(sums, factor, out=torch.empty_like(sums, dtype=like.dtype)) if needed else None
+            self.scaled(sums, factor, like.dtype) if needed else None
             for needed, sums, like in zip(needs, early, (x, weight, bias))
         )
 

@@ -102,7 +102,9 @@ class Job:
                 failures[name] = f"{type(error).__name__}: {error}"
 
         if graphed:
-            times = {name: device_time(calls) for name, calls in works.items()}
+            # A graph cannot hold a peer that synchronises, so the host's clock times it.
+            waiting = {n: works.pop(n) for n in list(works) if getattr(self.contenders.get(n), "synchronises", False)}
+            times = {name: device_time(calls) for name, calls in works.items()} | wall_times(waiting, make.device)
         else:
             times = wall_times(works, make.device, catalog.forget_plans if self.measure == "unseen" else None)
         baseline = min(times.pop(name) for name in baselines)

@@ -32,8 +32,8 @@ class Pointwise(Form):
         return tuple(tensor for tensor, _ in self.inputs)
 
     def rows(self) -> Rows:
-        """Five inputs, then two results."""
-        inputs, stores = (*self.inputs, *[_ABSENT] * 5)[:5], (*self.stores, _ABSENT)[:2]
+        """Five inputs, then three results."""
+        inputs, stores = (*self.inputs, *[_ABSENT] * 5)[:5], (*self.stores, _ABSENT, _ABSENT)[:3]
         return fold(self.shape, self.order, inputs + stores, whole_rows=self.sums is not None)
 
 
@@ -72,13 +72,24 @@ def gated(op: str, activation: str, x: Any, up: Any, bias: Any, out: Any) -> Poi
     )
 
 
-def gated_backward(grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Pointwise:
+def gated_backward(
+    grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool, redo: bool
+) -> Pointwise:
+    """With `redo`, the forward's result comes last."""
     width, sums = grad.shape[-1], _bias_gradient(bias, bias_needs_grad)
     dx = like(x) if up is None or sums is not None else like_elementwise(x)
     d_up = None if up is None else Blank(dx.shape, dx.dtype, dx.order)
     inputs = [(grad, 0), *_halves(x, up, bias, width)]
-    stores = _halves(dx, d_up, None, width)[:2]
-    return Pointwise((dx, d_up, sums), "gated_backward", activation, tuple(grad.shape), dx.order, inputs, stores, sums)
+    y = Blank(tuple(grad.shape), dx.dtype, dx.order) if redo else None
+    stores = [*_halves(dx, d_up, None, width)[:2], (y, 0)]
+    return Pointwise(
+        (dx, d_up, sums, y), "gated_backward", activation, tuple(grad.shape), dx.order, inputs, stores, sums
+    )
+
+
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Pointwise:
+    y = Blank(tuple(x.shape), dtype)
+    return Pointwise((y,), "gated", "identity", y.shape, None, [(x, 0), (factor, 0)], [(y, 0)])
 
 
 def activated(op: str, activation: str, x: Any, bias: Any, out: Any) -> Pointwise:

@@ -8,6 +8,7 @@ result's shape. It is returned, and cannot be used with autograd.
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opreg import sharding
@@ -25,8 +26,10 @@ _BIAS_ACTS = ("identity", "relu", "silu", "gelu", "gelu_tanh")
 
 
 @define("_gated_backward", check=forms.gated_backward)
-def gated_backward(grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
-    return fallback.gated_backward(grad, x, up, bias, activation, bias_needs_grad)
+def gated_backward(
+    grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool, redo: bool = False
+) -> Any:
+    return fallback.gated_backward(grad, x, up, bias, activation, bias_needs_grad, redo)
 
 
 @define("_activated_backward", check=forms.activated_backward)
@@ -38,6 +41,12 @@ def activated_backward(grad: Tensor, x: Any, bias: Any, activation: str, bias_ne
 def dropout_add_backward(grad: Tensor, x: Any, bias: Any, keep: Any, p: float, gate: Any, bias_needs_grad: bool) -> Any:
     d_gate = forms.dropout_add_backward(grad, x, bias, keep, p, gate, bias_needs_grad).outputs[1]
     return fallback.dropout_add_backward(grad, x, bias, keep, p, gate, bias_needs_grad, d_gate and d_gate.dtype)
+
+
+@define("_scaled", check=forms.scaled)
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """x · factor, rounded to `dtype` in the same pass. It has no gradient."""
+    return torch.mul(x, factor, out=x.new_empty(x.shape, dtype=dtype))
 
 
 def _gated_sharding(x: Tensor, up: Tensor | None, *rest: Any) -> sharding.Split:
@@ -237,7 +246,7 @@ def bias_dropout_add(
 
 OPS: tuple[Any, ...] = (
     *(silu_and_mul, sigmoid_and_mul, gelu_and_mul, gelu_new, gelu_fast, bias_act, bias_dropout_add),
-    *(gated_backward, activated_backward, dropout_add_backward),
+    *(gated_backward, activated_backward, dropout_add_backward, scaled),
 )
 _plain_gelu = Planner(lambda call: partial(fallback.plain_gelu, call.op.name), fills_outputs=False)
 gelu_new.register("torch")(_plain_gelu)

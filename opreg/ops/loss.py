@@ -18,6 +18,7 @@ from opreg.dispatch.call import Call
 from opreg.dispatch.library import is_large
 from opreg.forms import loss as forms
 from opreg.forms.loss import Options
+from opreg.ops.activation import scaled
 from opreg.preference import Request
 from opreg.registry import define
 from opreg.sharding import Split, along, is_dtensor
@@ -171,7 +172,9 @@ def linear_cross_entropy(
 
 def _in_chunks(backend: str) -> InChunks:
     request = str(Request((backend,), "ignore"))
-    return InChunks(*[OPS[op.name].entry(request) for op in (cross_entropy_for_training, cross_entropy_backward)])
+    return InChunks(
+        *[OPS[op.name].entry(request) for op in (cross_entropy_for_training, cross_entropy_backward, scaled)]
+    )
 
 
 def register_chunks(backend: str, declines: Callable[[Call], str | None] = lambda call: None) -> None:

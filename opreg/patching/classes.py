@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from opreg.dispatch.call import PLAIN
+
 # For each kind of swap: from the original class and the swap's options to the subclass's attributes.
 KINDS: dict[str, Callable[..., dict[str, Any]]] = {}
 
@@ -71,6 +73,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether its weight is all there is to it. LoRA, quantisation and offloading live in a call to it."""
+    plain = type(module) is nn.Linear and type(module.weight) in PLAIN
+    return plain and not has_hooks(module) and "forward" not in vars(module)
 
 
 def apply(module: nn.Module, swap: Swap | None) -> None:

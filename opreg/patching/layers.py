@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from opreg import ops
+from opreg.dispatch.library import LARGE_CALL
+from opreg.ops.mlp import gated_linear
 from opreg.patching import probe
-from opreg.patching.classes import Swap, has_foreign_forward, has_hooks, kind, subclass
+from opreg.patching.classes import Swap, has_foreign_forward, has_hooks, is_plain_linear, kind, subclass
 
 ONE_KERNEL = "it is a single kernel already"
 
@@ -69,20 +71,34 @@ def find_norm(module: nn.Module) -> Swap | str | None:
 
 @kind
 def gated_mlp(original: Any, op: str, packed: bool, act: str, act_class: str, tanh: bool) -> dict[str, Any]:
-    gated, options = getattr(ops, op), {"approximate": "tanh"} if tanh else {}
+    approximate = "tanh" if tanh else None
+    gated, options = getattr(ops, op), {"approximate": approximate} if tanh else {}
 
     def forward(self: Any, x: Tensor) -> Tensor:
         parts = self._modules
         if type(parts.get(act)).__name__ != act_class or has_hooks(parts[act]):
             return original.forward(self, x)
-        if packed:
-            return parts["down_proj"](gated(parts["gate_up_proj"](x), **options))
-        gate, up = parts["gate_proj"](x), parts["up_proj"](x)
-        if gate.dtype != up.dtype:
-            return parts["down_proj"](parts[act](gate) * up)
-        return parts["down_proj"](gated(gate, up, **options))
+        gate, up = (parts["gate_up_proj"](x), None) if packed else (parts["gate_proj"](x), parts["up_proj"](x))
+        down = parts["down_proj"]
+        if up is not None and gate.dtype != up.dtype:
+            return down(parts[act](gate) * up)
+        if gate.requires_grad and _repays_recomputing(gate, down):
+            return gated_linear(gate, up, down.weight, op, approximate)
+        return down(gated(gate, up, **options))
 
     return {"forward": forward}
+
+
+def _repays_recomputing(gate: Tensor, down: Any) -> bool:
+    """A compiler decides that for itself, and in a small step the host's time counts for more."""
+    eager = gate.is_cuda and not torch.compiler.is_compiling() and type(gate) is Tensor
+    return (
+        eager
+        and gate.numel() >= LARGE_CALL
+        and is_plain_linear(down)
+        and down.bias is None
+        and down.weight.requires_grad
+    )
 
 
 def find_gated_mlp(module: nn.Module) -> Swap | str | None:

@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opreg import ops
-from opreg.dispatch.call import PLAIN
 from opreg.patching import probe
-from opreg.patching.classes import Swap, has_foreign_forward, has_hooks, kind, original_of, swap_of
+from opreg.patching.classes import Swap, has_foreign_forward, is_plain_linear, kind, original_of, swap_of
 
 
 def _next_token_loss(
@@ -62,13 +61,6 @@ class _FusedHead:
         return _next_token_loss(op, x.device, x.shape[:-1], labels, *args, **options)
 
 
-def _is_plain(head: Any) -> bool:
-    """Anything else, such as LoRA or offloading, lives in the call that the fused loss would skip."""
-    return (
-        type(head) is nn.Linear and type(head.weight) in PLAIN and not has_hooks(head) and "forward" not in vars(head)
-    )
-
-
 @kind
 def loss(original: Any, op: str, head: str = "", scale: float = 1.0, cap: float | None = None) -> dict[str, Any]:
     chosen = property(lambda self: getattr(self, "_loss_function", causal_lm_loss), original.loss_function.fset)
@@ -80,7 +72,12 @@ def loss(original: Any, op: str, head: str = "", scale: float = 1.0, cap: float 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
         linear = getattr(self, head)
-        if labels is None or not self.training or not _is_plain(linear) or self.loss_function is not causal_lm_loss:
+        if (
+            labels is None
+            or not self.training
+            or not is_plain_linear(linear)
+            or self.loss_function is not causal_lm_loss
+        ):
             return original.forward(self, *args, **kwargs)
         fused = _FusedHead(linear, scale, cap)
         output = original.forward(_View(self, {head: fused.keep, "loss_function": fused.loss}), *args, **kwargs)
@@ -113,7 +110,7 @@ def find(model: Any, fused: bool) -> tuple[Swap | None, str | None]:
     if not fused:
         return plain, None
     name = next((name for name, child in model.named_children() if child is model.get_output_embeddings()), None)
-    if name is None or not _is_plain(getattr(model, name)):
+    if name is None or not is_plain_linear(getattr(model, name)):
         return plain, "fused_loss needs a head that is a plain nn.Linear, without hooks"
     transform = None if has_foreign_forward(model) else _transform(model, name)
     if transform is None:

@@ -24,7 +24,7 @@ SUM_BLOCKS_PER_MULTIPROCESSOR = 16
 FEWEST_SUM_TURNS = 8
 MOST_SUM_RUNS = 4
 
-SLOTS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1")
+SLOTS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1", "Out2")
 
 
 def _type_name(name: str) -> str:
@@ -35,7 +35,7 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
     rows, x = form.rows(), form.inputs[0][0]
     assert x is not None
     # Stores set the run's length: split ones would each reach the L2, whereas split loads meet in the L1.
-    stored = [access_width((rows.tensors[i], rows.strides[i])) or 1 for i in (5, 6) if rows.tensors[i] is not None]
+    stored = [access_width((rows.tensors[i], rows.strides[i])) or 1 for i in (5, 6, 7) if rows.tensors[i] is not None]
     run = gcd(rows.run(x.dtype), *stored)
     if rows.count * rows.width < TINY_LAUNCH:
         run = min(run, 4)

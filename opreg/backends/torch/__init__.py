@@ -13,7 +13,7 @@ BLOCK = 1 << 19
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, less the microsecond that it takes to do nothing."""
-    return x if x.dtype == dtype else x.to(dtype)
+    return x if x.dtype == dtype else x.to(dtype=dtype)
 
 
 def widen(x: Tensor, beside: Tensor | None = None) -> Tensor:

@@ -76,14 +76,17 @@ def gated(activation: str, x: Tensor, up: Tensor | None, bias: Tensor | None) ->
     return cast(cast(ACTIVATIONS[activation].value(gate), x.dtype) * up, x.dtype)
 
 
-def gated_backward(grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool) -> Any:
+def gated_backward(
+    grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool, redo: bool
+) -> Any:
     value, slope = ACTIVATIONS[activation]
     (gate, factor), grad = _halves(_biased(x, bias), up), widen(grad)
     dx, d_up = grad * factor * slope(gate), grad * value(gate)
     if up is None:
         dx = torch.cat((dx, d_up), -1)
     d_bias = sum_rows(dx, bias) if bias_needs_grad else None
-    return cast(dx, x.dtype), None if up is None else cast(d_up, x.dtype), d_bias
+    y = gated(activation, x, up, bias) if redo else None
+    return cast(dx, x.dtype), None if up is None else cast(d_up, x.dtype), d_bias, y
 
 
 def activated(activation: str, x: Tensor, bias: Tensor | None) -> Tensor:

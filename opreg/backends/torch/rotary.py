@@ -1,5 +1,6 @@
 """Rotary embedding in torch: the fallback, and the same sums arranged for a CPU's caches."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from opreg.catalog import Planner, Run
 from opreg.contract import Blank
 from opreg.dispatch.call import Call, as_result, picker
 from opreg.forms.rotary import Geometry, Rotation
+
+FEW_ELEMENTS = 1 << 15
 
 
 def rotate(form: Rotation) -> Any:
@@ -42,7 +45,7 @@ def _rows(geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor
         tables = [table.index_select(0, rows.flatten()).unflatten(0, rows.shape) for table in tables]
     elif cos.ndim == 2:
         tables = [table[offset : offset + geometry.length] for table in tables]
-    if cos.ndim < x.ndim:
+    if cos.ndim < x.ndim and not (geometry.heads_first and tables[0].shape[:-2] in ((), (1,))):  # else it broadcasts
         tables = [table.unsqueeze(-3 if geometry.heads_first else -2) for table in tables]
     return [widen(tables[0], x), widen(tables[1], x)]
 
@@ -76,21 +79,30 @@ def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: T
         y.copy_(total)
 
 
-def _prepare(call: Call) -> Run:
-    form: Rotation = call.form
+def _in_few_steps(form: Rotation) -> Run:
+    """For small tensors, where each call to torch costs more than its arithmetic."""
+    half, per_channel = form.geometry.rotated // 2, form.geometry.per_channel
+    ones = torch.ones(half, dtype=widen(form.inputs[0]).dtype, device="cpu")
+    signs = torch.cat((-ones, ones))
+
+    def run(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
+        cos, sin = (cos, sin * signs) if per_channel else (torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1))
+        return [(wide := widen(x)).mul(cos).addcmul_(wide.roll(half, -1), sin) for x in inputs]
+
+    def rounded(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
+        return [y.to(dtype=x.dtype) for x, y in zip(inputs, run(inputs, cos, sin))]
+
+    return run if ones.dtype == form.inputs[0].dtype else rounded
+
+
+def _in_blocks(form: Rotation) -> Run:
     geometry, rotated = form.geometry, form.geometry.rotated
-    inputs = picker([call.path_of(x) for x in form.inputs])
-    tables = picker([call.path_of(table) for table in (form.cos, form.sin)])
-    index_at = None if form.index is None else call.path_of(form.index)[0]
-    offset_at = call.op.parameters.index("offset")
     layouts = [(y.shape, y.stride()) if isinstance(y, Blank) else None for y in form.outputs]
     partial = rotated < form.inputs[0].shape[-1]
 
-    def run(*args: Any) -> Any:
+    def run(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
         results = []
-        index = None if index_at is None else args[index_at]
-        cos, sin = _rows(geometry, args[0], *tables(args), index, args[offset_at])  # type: ignore[call-arg]
-        for x, layout in zip(inputs(args), layouts):
+        for x, layout in zip(inputs, layouts):
             y = x.new_empty_strided(*layout) if layout else x
             results.append(y)
             if partial:
@@ -99,7 +111,31 @@ def _prepare(call: Call) -> Run:
                 x, y = x[..., :rotated], y[..., :rotated]
             for block in blocks([y, x, cos, sin]):
                 _rotate_into(geometry, not layout, *block)
-        return as_result(results)
+        return results
+
+    return run
+
+
+def _suits_few_steps(call: Call) -> bool:
+    """It rotates whole heads by halves, and its results take their strides from dense inputs."""
+    form, geometry = call.form, call.form.geometry
+    plain = not (call.written or geometry.interleaved or geometry.transposed)
+    small = 0 < form.inputs[0].numel() <= FEW_ELEMENTS and geometry.rotated == form.inputs[0].shape[-1]
+    return plain and small and all(y.arrange(x).data_ptr() == x.data_ptr() for x, y in zip(form.inputs, form.outputs))
+
+
+def _prepare(call: Call) -> Run:
+    form: Rotation = call.form
+    inputs = picker([call.path_of(x) for x in form.inputs])
+    tables = picker([call.path_of(table) for table in (form.cos, form.sin)])
+    index_at = None if form.index is None else call.path_of(form.index)[0]
+    offset_at, geometry = call.op.parameters.index("offset"), form.geometry
+    rotate_all = (_in_few_steps if _suits_few_steps(call) else _in_blocks)(form)
+
+    def run(*args: Any) -> Any:
+        index = None if index_at is None else args[index_at]
+        rows = _rows(geometry, args[0], *tables(args), index, args[offset_at])  # type: ignore[call-arg]
+        return as_result(rotate_all(inputs(args), *rows))
 
     return run
 

@@ -1,4 +1,4 @@
-"""Every activation, forward and backward: a formula of up to five inputs and two results, element by element.
+"""Every activation, forward and backward: a formula of up to five inputs and three results, element by element.
 
 An activation returns its value and its slope, and the compiler drops whichever is not used. Values follow torch's own
 kernels step for step, so that they round as torch's do.
@@ -90,14 +90,14 @@ ACTIVATIONS = {
 
 @triton.jit
 def _apply(inputs: tl.tuple, scale: tensor, FORMULA: constexpr, ACTIVATION: constexpr, T: constexpr) -> tl.tuple:
-    second = inputs[0]  # stored only by the formulas that set it
+    second, third = inputs[0], inputs[0]  # stored only by the formulas that set them
     if FORMULA == "gated":
         gate, up, gate_bias, up_bias, _ = inputs
         first = r(ACTIVATION(gate + gate_bias, T)[0], T) * (up + up_bias)
     elif FORMULA == "gated_backward":
         grad, gate, up, gate_bias, up_bias = inputs
         value, slope = ACTIVATION(gate + gate_bias, T)
-        first, second = grad * (up + up_bias) * slope, grad * value
+        first, second, third = grad * (up + up_bias) * slope, grad * value, r(value, T) * (up + up_bias)
     elif FORMULA == "activated":
         first = ACTIVATION(inputs[0] + inputs[1], T)[0]
     elif FORMULA == "activated_backward":
@@ -108,15 +108,15 @@ def _apply(inputs: tl.tuple, scale: tensor, FORMULA: constexpr, ACTIVATION: cons
     else:
         grad, x, bias, keep, gate = inputs
         first, second = grad * (keep * scale) * gate, grad * (keep * scale) * (x + bias)
-    return first, second
+    return first, second, third
 
 
 @triton.jit
 def pointwise(
     partials: tensor, a: tensor, b: tensor, c: tensor, d: tensor, e: tensor, first: tensor, second: tensor,
-    shape: tl.tuple, from_a: tl.tuple, from_b: tl.tuple, from_c: tl.tuple, from_d: tl.tuple, from_e: tl.tuple,
-    to_first: tl.tuple, to_second: tl.tuple, chunks: tensor, parts: tensor, scale: tensor,
-    RUN: constexpr, RUNS: constexpr, FORMULA: constexpr, ACTIVATION: constexpr,
+    third: tensor, shape: tl.tuple, from_a: tl.tuple, from_b: tl.tuple, from_c: tl.tuple, from_d: tl.tuple,
+    from_e: tl.tuple, to_first: tl.tuple, to_second: tl.tuple, to_third: tl.tuple, chunks: tensor, parts: tensor,
+    scale: tensor, RUN: constexpr, RUNS: constexpr, FORMULA: constexpr, ACTIVATION: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, SUMS: constexpr,
 ) -> None:  # fmt: skip
     chunks = tl.cast(chunks, tl.int32)
@@ -137,6 +137,7 @@ def pointwise(
         results = _apply(inputs, scale, FORMULA, ACTIVATION, a.dtype.element_ty)
         write(first, to_first, RUNS[5], tile, results[0])
         write(second, to_second, RUNS[6], tile, results[1])
+        write(third, to_third, RUNS[7], tile, results[2])
         if SUMS > 0:
             first_sums += results[0]
         if SUMS > 1:

@@ -6,6 +6,7 @@ body, the body's length and the row's. Only RAGGED rows have an edge. Each lane 
 meet only at the end.
 """
 
+from operator import sub
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ from opreg.forms.rows import WIDEST_ACCESS, Rows
 from opreg.ops.loss import cross_entropy, cross_entropy_backward, cross_entropy_for_training, register_chunks
 
 NARROWEST_WITH_RUNS = 128
-FORWARD_TILE, BACKWARD_TILE = (8192, 8), (4096, 4)  # elements, and warps
+# The most elements in a tile, and those for each warp.
+FORWARD_TILE, BACKWARD_TILE = (4096, 1024), (4096, 1024)
 TOTAL_TILE = 4096
 
 LOWEST = constexpr(-3.4028234663852886e38)
@@ -64,6 +66,14 @@ def _pointers(base: tensor, offset: tensor, step: tensor, columns: tl.tuple, ALI
 
 
 @triton.jit
+def _body(
+    logits: tensor, span: tl.tuple, step: tensor, exists: tensor, left: tensor, LANES: constexpr, RUN: constexpr
+) -> tensor:
+    columns = _columns(span, left, LANES, RUN, False)
+    return tl.load(_pointers(logits, span[0], step, columns, RUN > 1), columns[2] & exists, 0)
+
+
+@triton.jit
 def _scores(logits: tensor, scale: tensor, cap: tensor, CAPPED: constexpr) -> tl.tuple:
     """The scaled and capped logits, and their slopes."""
     scores, slopes = logits.to(tl.float32) * scale, scale
@@ -100,10 +110,11 @@ def row_losses(
     # The peak stays finite, so that a lane of only -inf has terms of 0 and not NaN.
     peak, zeros = tl.full((ROWS, LANES, 1), LOWEST, tl.float32), tl.zeros((ROWS, LANES, 1), tl.float32)
     total, plain, left = zeros, zeros, 0
-    while left < width:
-        columns = _columns(span, left, LANES, RUN, False)
-        values = tl.load(_pointers(logits, span[0], step, columns, RUN > 1), columns[2] & exists, 0)
-        peak, total, plain = _take(_scores(values, scale, cap, CAPPED)[0], columns[2], peak, total, plain)
+    ahead = _body(logits, span, step, exists, 0, LANES, RUN)
+    while left < width:  # the next tile is on its way while this one is taken
+        values, ahead = ahead, _body(logits, span, step, exists, left + LANES * RUN, LANES, RUN)
+        live = _columns(span, left, LANES, RUN, False)[2]
+        peak, total, plain = _take(_scores(values, scale, cap, CAPPED)[0], live, peak, total, plain)
         left += LANES * RUN
     highest = tl.max(peak, 1, keep_dims=True)
     total, plain = (
@@ -112,10 +123,9 @@ def row_losses(
     )
     if RAGGED:
         columns = _columns(span, 0, LANES, RUN, True)
-        values = tl.load(_pointers(logits, span[0], step, columns, False), columns[2] & exists, 0)
-        live = tl.reshape(columns[2], (ROWS, 1, 2 * RUN))
-        edge = tl.reshape(_scores(values, scale, cap, CAPPED)[0], (ROWS, 1, 2 * RUN))
-        highest, total, plain = _take(edge, live, highest, total, plain)
+        rest = tl.load(_pointers(logits, span[0], step, columns, False), columns[2] & exists, 0)
+        edge = tl.reshape(_scores(rest, scale, cap, CAPPED)[0], (ROWS, 1, 2 * RUN))
+        highest, total, plain = _take(edge, tl.reshape(columns[2], edge.shape), highest, total, plain)
 
     logarithm = tl.log(total)
     loss = logarithm - (chosen - highest)
@@ -149,17 +159,15 @@ def total_loss(losses: tensor, counts: tensor, loss: tensor, count: tensor, rows
 @triton.jit
 def _write(
     logits: tensor, step: tensor, target: tl.tuple, rows: tl.tuple, columns: tl.tuple, options: tl.tuple,
-    CAPPED: constexpr, READS_RUNS: constexpr, WRITES_RUNS: constexpr,
+    CAPPED: constexpr, ALIGNED: constexpr,
 ) -> None:  # fmt: skip
     span, exists, label, peak, logarithm, factor = rows
     ignored, smoothing, scale, cap = options
     live, share = columns[2] & exists, smoothing / span[3]
-    scores, slopes = _scores(
-        tl.load(_pointers(logits, span[0], step, columns, READS_RUNS), live, 0), scale, cap, CAPPED
-    )
+    scores, slopes = _scores(tl.load(_pointers(logits, span[0], step, columns, ALIGNED), live, 0), scale, cap, CAPPED)
     wanted = tl.where(columns[0] + columns[1] == label.to(tl.int32), 1 - smoothing + share, share)
     terms = (tl.exp2((scores - peak - logarithm) * LOG2E) - wanted) * (slopes * factor)
-    pointers = _pointers(target[0], target[1], target[2], columns, WRITES_RUNS)
+    pointers = _pointers(target[0], target[1], target[2], columns, ALIGNED)
     tl.store(pointers, narrow(tl.where(label != ignored, terms, 0.0), pointers.dtype.element_ty), live)
 
 
@@ -168,9 +176,8 @@ def logit_gradients(
     logits: tensor, labels: tensor, grad: tensor, statistics: tensor, count: tensor, result: tensor,
     shape: tl.tuple, from_logits: tl.tuple, to_result: tl.tuple, from_labels: tl.tuple, from_grad: tl.tuple,
     number: tl.tuple, lead: tensor, ignored: tensor, smoothing: tensor, scale: tensor, cap: tensor,
-    ROWS: constexpr, LANES: constexpr, RUN: constexpr, RAGGED: constexpr, CAPPED: constexpr, IN_STEP: constexpr,
+    ROWS: constexpr, LANES: constexpr, RUN: constexpr, RAGGED: constexpr, CAPPED: constexpr,
 ) -> None:  # fmt: skip
-    """IN_STEP says that the result's rows have their boundaries where the logits' do."""
     width, step = tl.cast(shape[1], tl.int32), from_logits[len(from_logits) - 1]
     across = tl.cdiv(width, LANES * RUN)
     left = tl.program_id(0) % across * (LANES * RUN)
@@ -186,57 +193,62 @@ def logit_gradients(
     rows = span, exists, label, peak, logarithm, factor
     target = result, offset_of(row, to_result, shape), to_result[len(to_result) - 1]
     options = ignored, smoothing, scale, cap
-    _write(logits, step, target, rows, _columns(span, left, LANES, RUN, False), options, CAPPED, RUN > 1, IN_STEP)
+    _write(logits, step, target, rows, _columns(span, left, LANES, RUN, False), options, CAPPED, RUN > 1)
     if RAGGED and left == 0:
-        _write(logits, step, target, rows, _columns(span, 0, LANES, RUN, True), options, CAPPED, False, False)
+        _write(logits, step, target, rows, _columns(span, 0, LANES, RUN, True), options, CAPPED, False)
 
 
 def _lead(tensor: Any, run: int) -> int:
     return 0 if type(tensor) is Blank else tensor.data_ptr() // tensor.element_size() % run
 
 
-def _tiling(form: CrossEntropy, rows: Rows, tile: tuple[int, int]) -> tuple[dict[str, Any], tuple[Any, ...], Any]:
-    """The constants, the last integers and the floats that both kernels take."""
-    options, has_runs = form.options, rows.strides[0][-1] == 1 and rows.width >= NARROWEST_WITH_RUNS
-    run = WIDEST_ACCESS // form.logits.element_size() if has_runs else 1
-    elements = tile[0] if has_runs else tile[0] // 4
-    columns = min(max(ceil_pow2(rows.width), 16), elements)
+def _in_step(rows: Rows, run: int) -> bool:
+    """Whether the logits' rows, and those of any gradient, have their boundaries at the same columns."""
+    (logits, result), (mine, theirs) = rows.tensors[:2], rows.strides[:2]
+    if result is None:
+        return mine[-1] == 1
+    gaps = _lead(logits, run) - _lead(result, run), *map(sub, mine, theirs)
+    return mine[-1] == theirs[-1] == 1 and not any(gap % run for gap in gaps)
+
+
+def _tiling(form: CrossEntropy, rows: Rows, tile: tuple[int, int]) -> tuple[dict[str, Any], int, tuple[Any, ...], Any]:
+    """The constants, the warps, the last integers and the floats that both kernels take."""
+    options, run, (most, per_warp) = form.options, WIDEST_ACCESS // form.logits.element_size(), tile
+    if rows.width < NARROWEST_WITH_RUNS or not _in_step(rows, run):
+        run, most, per_warp = 1, most // 2, per_warp // 2
+    columns, lead = min(max(ceil_pow2(rows.width), 16), most), _lead(form.logits, run)
     constants = {
-        "ROWS": elements // columns,
+        "ROWS": max(1, per_warp // columns),
         "LANES": columns // run,
         "RUN": run,
+        "RAGGED": any(number % run for number in (lead, rows.width, *rows.strides[0][:-1])),
         "CAPPED": options.softcap is not None,
     }
-    lead = _lead(form.logits, run)
-    constants["RAGGED"] = any(number % run for number in (lead, rows.width, *rows.strides[0][:-1]))
     floats = options.label_smoothing, options.logit_scale, options.softcap or 1.0
-    return constants, (lead, options.ignore_index), floats
+    return constants, max(1, columns // per_warp), (lead, options.ignore_index), floats
 
 
 def forward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
     rows, reduction = form.rows(), form.options.reduction
-    constants, last, floats = _tiling(form, rows, FORWARD_TILE)
+    constants, warps, last, floats = _tiling(form, rows, FORWARD_TILE)
     constants["SMOOTHED"] = form.options.label_smoothing != 0
     losses = form.outputs[0] if reduction == "none" else Blank((rows.count,), torch.float32)
     counts = Blank((rows.count,), torch.int8) if reduction == "mean" else None
     live = form.logits, form.labels, losses, form.statistics, counts
     integers = (rows.count, rows.width, *rows.sizes), *rows.strides[::2], *last
     blocks = ceil_div(rows.count, constants["ROWS"])
-    by_row = Launch(row_losses, constants, blocks, FORWARD_TILE[1], live, integers, floats, asserts=True)
+    by_row = Launch(row_losses, constants, blocks, warps, live, integers, floats, asserts=True)
     total = Launch(total_loss, {"TILE": TOTAL_TILE}, 1, 8, (losses, counts, form.outputs[0], form.count), (rows.count,))
     return [by_row] if reduction == "none" else [by_row, total]
 
 
 def backward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
     rows, result = form.rows(), form.outputs[0]
-    constants, last, floats = _tiling(form, rows, BACKWARD_TILE)
-    run, (mine, theirs) = constants["RUN"], rows.strides[:2]
-    gaps = [last[0] - _lead(result, run), *[a - b for a, b in zip(mine, theirs)]]
-    constants["IN_STEP"] = run > 1 and theirs[-1] == 1 and not any(gap % run for gap in gaps)
+    constants, warps, last, floats = _tiling(form, rows, BACKWARD_TILE)
     live = form.logits, form.labels, form.grad, form.statistics, form.count, result
     integers = (rows.count, rows.width, *rows.sizes), *rows.strides, *last
-    blocks = ceil_div(rows.count, constants["ROWS"]) * ceil_div(rows.width, constants["LANES"] * run)
-    return [Launch(logit_gradients, constants, blocks, BACKWARD_TILE[1], live, integers, floats)]
+    blocks = ceil_div(rows.count, constants["ROWS"]) * ceil_div(rows.width, constants["LANES"] * constants["RUN"])
+    return [Launch(logit_gradients, constants, blocks, warps, live, integers, floats)]
 
 
 def _declines(call: Any) -> str | None:

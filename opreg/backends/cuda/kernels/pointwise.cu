@@ -1,15 +1,15 @@
-// Every activation, forward and backward: a formula of up to five inputs and two results, element by element.
+// Every activation, forward and backward: a formula of up to five inputs and three results, element by element.
 //
 // A thread owns RUNS runs of N columns. Without sums it has one row, so the grid is flat and the hardware balances it.
 // With sums it walks down several rows, and its block leaves one row of partial sums for column_sums.cu.
 //
-// Constants: Formula, Activation, T; the slots In0 .. In4, Out0 and Out1; RANK, N, RUNS, LANES, THREADS; and SUMS, the
+// Constants: Formula, Activation, T; the slots In0 .. In4 and Out0 .. Out2; RANK, N, RUNS, LANES, THREADS; and SUMS, the
 // number of results that are also summed over rows.
 
 #include "activations.cuh"
 #include "tensors.cuh"
 
-struct Results { float at[2]; };
+struct Results { float at[3]; };
 
 struct Gated {
   static Results apply(float gate, float up, float gate_bias, float up_bias, float, float) {
@@ -19,8 +19,9 @@ struct Gated {
 
 struct GatedBackward {
   static Results apply(float grad, float gate, float up, float gate_bias, float up_bias, float) {
-    gate += gate_bias;
-    return {grad * (up + up_bias) * Activation::slope(gate), grad * Activation::value(gate)};
+    gate += gate_bias, up += up_bias;
+    const float value = Activation::value(gate);
+    return {grad * up * Activation::slope(gate), grad * value, r(value) * up};
   }
 };
 
@@ -49,7 +50,7 @@ struct DropoutAddBackward {
 
 struct Args {
   float* partials;  // [parts, SUMS, width]
-  Tensors<7> tensors;
+  Tensors<8> tensors;
   Divider chunks;  // blocks side by side
   i64 parts;       // blocks above one another
   float scale;
@@ -75,19 +76,22 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
     const auto e = tensors.row<In4>(4, place);
     const auto out0 = tensors.row<Out0>(5, place);
     const auto out1 = tensors.row<Out1>(6, place);
-    await_rows(a, b, c, d, e, out0, out1);
+    const auto out2 = tensors.row<Out2>(7, place);
+    await_rows(a, b, c, d, e, out0, out1, out2);
     UNROLLED(u, RUNS) {
       const Column at = column(u);
       in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};
     }
     UNROLLED(u, RUNS) {
-      float results[2][N];
+      float results[3][N];
       UNROLLED(i, N) {
         const Results result = Formula::apply(in[u].a[i], in[u].b[i], in[u].c[i], in[u].d[i], in[u].e[i], args.scale);
-        UNROLLED(k, 2) results[k][i] = result.at[k], sums[k][u][i] += result.at[k];
+        UNROLLED(k, 3) results[k][i] = result.at[k];
+        UNROLLED(k, 2) sums[k][u][i] += result.at[k];
       }
       out0.store(column(u), results[0]);
       out1.store(column(u), results[1]);
+      out2.store(column(u), results[2]);
     }
     if constexpr (SUMS == 0) return;
   }
