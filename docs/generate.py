@@ -8,7 +8,6 @@ from pathlib import Path
 
 import opreg
 from opreg import catalog
-from opreg.report import has_kernel
 
 PAGE = Path(__file__).with_name("ops.md")
 
@@ -41,7 +40,7 @@ def page():
     ops = [catalog.find(name) for name in opreg.ops.__all__]
     table = [f"| op | {' | '.join(catalog.BUILT_IN)} |", "|---" * (1 + len(catalog.BUILT_IN)) + "|"]
     for op in ops:
-        marks = ["yes" if has_kernel(op, backend) else "no" for backend in catalog.BUILT_IN]
+        marks = ["yes" if op.has_kernel(backend) else "no" for backend in catalog.BUILT_IN]
         table.append(f"| [`{op.name}`](#{op.name}) | {' | '.join(marks)} |")
     parts = [INTRODUCTION, "\n".join(table) + "\n"]
     for family in sorted({op.family for op in ops}):

@@ -3,10 +3,12 @@
 from opreg import nn, ops, sharding
 from opreg.accelerator import Accelerator, get_accelerator
 from opreg.contract import Gradient
-from opreg.errors import FallbackWarning, UnsupportedError
+from opreg.errors import FallbackWarning, MismatchError, ProfileWarning, UnsupportedError
 from opreg.patching import PatchReport, patch, unpatch
 from opreg.preference import use_backend
 from opreg.registry import Op, define, get_op, list_ops
+from opreg.tools.trace import Trace, trace
+from opreg.tools.verify import verify
 
 __version__ = "0.1.0.dev0"
 
@@ -14,8 +16,11 @@ __all__ = [
     "Accelerator",
     "FallbackWarning",
     "Gradient",
+    "MismatchError",
     "Op",
     "PatchReport",
+    "ProfileWarning",
+    "Trace",
     "UnsupportedError",
     "define",
     "get_accelerator",
@@ -25,6 +30,8 @@ __all__ = [
     "ops",
     "patch",
     "sharding",
+    "trace",
     "unpatch",
     "use_backend",
+    "verify",
 ]

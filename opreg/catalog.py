@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opreg import plugins
 from opreg.contract import Form, Gradient
 from opreg.errors import unknown
 
@@ -104,6 +105,22 @@ class Definition:
             _import_family(backend, self.family)
         return self.kernels.get(backend)
 
+    def has_kernel(self, backend: str) -> bool:
+        """Even one that this machine cannot run. Nothing is imported."""
+        if backend == "torch" or backend in self.kernels:
+            return True
+        return bool(self.family and backend in BUILT_IN and find_spec(f"opreg.backends.{backend}.{self.family}"))
+
+    def is_reserved(self, backend: str) -> bool:
+        return backend == "torch" or (backend in BUILT_IN and self.family is not None)
+
+    def keep_only(self, backends: set[str]) -> None:
+        """And the built-in ones."""
+        self.kernels = {
+            name: kernel for name, kernel in self.kernels.items() if name in backends or self.is_reserved(name)
+        }
+        forget_plans()
+
     @cached_property
     def ranking(self) -> list[str]:
         """The backends that are tried automatically, best first. Among equal priorities the latest leads."""
@@ -128,11 +145,17 @@ def _import_family(backend: str, family: str) -> None:
         _imported.add((backend, family))
 
 
+def load_plugins() -> list[plugins.Plugin]:
+    return plugins.load(OPS)
+
+
 def public_names() -> list[str]:
+    load_plugins()
     return sorted(name for name in OPS if not name.startswith("_"))
 
 
 def backend_names() -> list[str]:
+    load_plugins()
     return list(dict.fromkeys([*BUILT_IN, *(name for op in OPS.values() for name in op.kernels)]))
 
 
@@ -142,17 +165,24 @@ def tidy(kind: str, name: str) -> str:
     return name.strip().lower()
 
 
+def _unknown(kind: str, name: str, known: list[str], where: str) -> ValueError:
+    broken = [f" The plugin {plugin.name} is broken: {plugin.failure}" for plugin in load_plugins() if plugin.failure]
+    return ValueError(f"{unknown(kind, name, known, where)}{''.join(broken)}")
+
+
 def find(name: str, where: str = "") -> Definition:
     name = tidy("op", name)
     if name not in OPS:
-        raise unknown("op", name, public_names(), where)
+        load_plugins()
+    if name not in OPS:
+        raise _unknown("op", name, public_names(), where)
     return OPS[name]
 
 
 def find_backend(name: str, where: str = "") -> str:
     name = tidy("backend", name)
     if name not in BUILT_IN and name not in backend_names():
-        raise unknown("backend", name, backend_names(), where)
+        raise _unknown("backend", name, backend_names(), where)
     return name
 
 

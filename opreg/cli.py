@@ -7,6 +7,8 @@ import opreg
 from opreg import catalog, report
 from opreg.bench import command as bench
 from opreg.preference import current, request_for
+from opreg.testing import command as check
+from opreg.tools import tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,10 +17,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     reporting = commands.add_parser("report", help="show the machine, its backends and the ops")
     reporting.set_defaults(run=lambda options: report.run())
-    timing = commands.add_parser("bench", help="verify and time each backend beside eager torch and a copy")
-    bench.add_arguments(timing)
-    timing.set_defaults(run=bench.run)
+    for name, module, text in (
+        ("check", check, "compare each backend with the fallback, on this machine"),
+        ("bench", bench, "verify and time each backend beside eager torch and a copy"),
+        ("tune", tune, "time every backend on a script's own calls, and write the winners"),
+    ):
+        command = commands.add_parser(name, help=text)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    parser.set_defaults(before=lambda: None)
     options = parser.parse_args(argv)
+    options.before()
     try:
         request_for(catalog.public_names()[0], current())  # refuses a bad OPREG_ variable
         return options.run(options)

@@ -1,4 +1,4 @@
-"""Which backends the user asked for: `use_backend`, `OPREG_BACKEND` and `OPREG_STRICT`."""
+"""What the user asked for: `use_backend`, and the `OPREG_` variables."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from opreg.errors import unknown
 from opreg.torch_private import constant_when_traced
 
 AUTO = "auto"
-VARIABLES = ("OPREG_BACKEND", "OPREG_STRICT")
+VARIABLES = ("OPREG_BACKEND", "OPREG_STRICT", "OPREG_VERIFY", "OPREG_PROFILE")
 _SWITCH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
@@ -40,9 +40,9 @@ class Request(NamedTuple):
 
 
 class _State:
-    # The effective values of both variables, as one string that plans and Dynamo can guard on.
+    # The effective values of the first two variables, as one string that plans and Dynamo can guard on.
     preference = json.dumps(["", ""])
-    environment = ["", ""]  # noqa: RUF012
+    environment = [""] * len(VARIABLES)
     blocks: tuple[list[Any], ...] = ()  # the [backends, strict] of each open `use_backend`
 
 
@@ -83,15 +83,15 @@ def _check_block(backends: Any) -> bool:
 
 @constant_when_traced
 def _overridden(preference: str, backends: str | None, strict: bool | None) -> str:
-    text, switch = json.loads(preference)
-    return json.dumps([text if backends is None else backends, switch if strict is None else str(bool(strict))])
+    text, setting = json.loads(preference)
+    return json.dumps([text if backends is None else backends, setting if strict is None else str(bool(strict))])
 
 
 def _publish(opened: list[Any] | None = None, closed: list[Any] | None = None) -> None:
     # Blocks in different threads need not end in the order that they began, so none restores what it found.
     with _lock:
         state.blocks = tuple(block for block in (*state.blocks, opened) if block and block is not closed)
-        preference = json.dumps(state.environment)
+        preference = json.dumps(state.environment[:2])
         for block in state.blocks:
             preference = _overridden(preference, *block)
         state.preference = preference
@@ -105,6 +105,7 @@ def _read_environment() -> bool:
     if changed:
         state.environment = environment
         _publish()
+        catalog.forget_plans()
     return changed
 
 
@@ -112,11 +113,8 @@ def _read_environment() -> bool:
 def request_for(op: str, preference: str) -> Request:
     """What a value of `state.preference` asks for `op`."""
     _refuse_misspelt_variables()
-    text, switch = json.loads(preference)
-    strict = _SWITCH.get(switch.strip().lower())
-    if strict is None:
-        raise ValueError(f"OPREG_STRICT must be 1 or 0, but is {switch!r}")
-    entries = _parse(text, "OPREG_BACKEND")
+    text, setting = json.loads(preference)
+    strict, entries = switch("OPREG_STRICT", setting), _parse(text, "OPREG_BACKEND")
     own = [backend for name, backend in entries if name == op]
     general = [backend for name, backend in entries if not name]
     return Request(tuple(dict.fromkeys(own + general)) or (AUTO,), "raise" if strict else "warn")
@@ -125,6 +123,17 @@ def request_for(op: str, preference: str) -> Request:
 def current() -> str:
     _read_environment()
     return state.preference
+
+
+def variable(name: str) -> str:
+    """As `current` last read it."""
+    return state.environment[VARIABLES.index(name)]
+
+
+def switch(name: str, text: str) -> bool:
+    if (value := _SWITCH.get(text.strip().lower())) is None:
+        raise ValueError(f"{name} must be 1 or 0, but is {text!r}")
+    return value
 
 
 def _parse(text: str, where: str) -> list[tuple[str, str]]:

@@ -153,11 +153,11 @@ def _register(
 
     def decorate(kernel: K) -> K:
         planned = isinstance(kernel, Planner)
-        if backend in op.kernels or (_is_reserved(op, backend) and not planned):
+        if backend in op.kernels or (op.is_reserved(backend) and not planned):
             raise ValueError(f"{op.name} already has a backend named {backend!r}: choose another name")
         body = kernel if isinstance(kernel, Planner) else _adapt(op, "a kernel", kernel)
         op.kernels[backend] = Kernel(body, supports and _adapt(op, "supports", supports), priority, kernel.__module__)
-        if not _is_reserved(op, backend):  # a built-in kernel is loaded before any plan can pass it over
+        if not op.is_reserved(backend):  # a built-in kernel is loaded before any plan can pass it over
             catalog.forget_plans()
         return kernel
 
@@ -166,14 +166,10 @@ def _register(
 
 def _unregister(op: Definition, backend: str) -> None:
     backend = catalog.tidy("backend", backend)
-    if _is_reserved(op, backend) or backend not in op.kernels:
+    if op.is_reserved(backend) or backend not in op.kernels:
         raise ValueError(f"{op.name} has no added backend named {backend!r}")
     del op.kernels[backend]
     catalog.forget_plans()
-
-
-def _is_reserved(op: Definition, backend: str) -> bool:
-    return backend == "torch" or (backend in catalog.BUILT_IN and op.family is not None)
 
 
 def _adapt(op: Definition, role: str, function: Any) -> catalog.Run:

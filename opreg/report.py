@@ -2,7 +2,6 @@
 
 import platform
 from importlib import metadata
-from importlib.util import find_spec
 
 import torch
 from rich import box
@@ -24,13 +23,6 @@ def machine() -> dict[str, str]:
     return facts
 
 
-def has_kernel(op: catalog.Definition, backend: str) -> bool:
-    """Whether the op has a kernel for the backend, even if this machine cannot run it."""
-    if backend == "torch" or backend in op.kernels:
-        return True
-    return bool(op.family and backend in catalog.BUILT_IN and find_spec(f"opreg.backends.{backend}.{op.family}"))
-
-
 def run() -> int:
     console, statuses = Console(markup=False, highlight=False), get_accelerator().backends()
     facts = Table.grid(padding=(0, 2))
@@ -44,6 +36,9 @@ def run() -> int:
     ops = Table("op", *names, box=box.SIMPLE_HEAD)
     for op in map(catalog.find, catalog.public_names()):
         here = ["yes" if name not in statuses or statuses[name].available else "not here" for name in names]
-        ops.add_row(op.name, *[word if has_kernel(op, name) else "-" for name, word in zip(names, here)])
+        ops.add_row(op.name, *[word if op.has_kernel(name) else "-" for name, word in zip(names, here)])
     console.print(facts, backends, ops)
+    for plugin in catalog.load_plugins():
+        state = f"broken: {plugin.failure}" if plugin.failure else "loaded"
+        console.print(f"plugin {plugin.name} ({plugin.target}) is {state}", soft_wrap=True)
     return 0

@@ -46,13 +46,19 @@ _has_storage = _find("_C._has_storage")
 _is_zero = _find("Tensor._is_zerotensor")
 _find("Tensor._base")
 _find("autograd.forward_ad._current_level")
+_find("autograd.profiler._is_profiler_enabled")
 
 # `forward_ad._current_level` as a line of a generated guard, where a call to `in_dual_level` would cost more.
 NO_DUAL_LEVEL = "$forward_ad._current_level < 0"
+PROFILING = "$profiler._is_profiler_enabled"  # likewise
 
 
 def under_dispatch_mode() -> bool:
     return not MISSING and dispatch_mode_count() > 0
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def in_dual_level() -> bool:

@@ -10,9 +10,26 @@ import torch
 
 import opreg
 from opreg import catalog
+from opreg.testing.suite import add_markers
 
 ROOT = Path(__file__).parent.parent
 _numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run all of opreg's samples in all dtypes")
+
+
+def pytest_configure(config):
+    add_markers(config)
+
+
+def pytest_report_header():
+    accelerator = opreg.get_accelerator()
+    lines = [f"opreg on {accelerator.device}:"]
+    for name, status in accelerator.backends().items():
+        lines.append(f"  {name}: {'live' if status.available else 'skipped'}{status.reason and f', {status.reason}'}")
+    return lines
 
 
 @pytest.fixture(autouse=True)

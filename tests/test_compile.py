@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import opreg
-from opreg.dispatch.route import watch
 from opreg.samples import Make, differentiable, record_of
+from opreg.tools.observers import watch
 
 
 @pytest.fixture(autouse=True)

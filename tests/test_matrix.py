@@ -1,1 +1,1 @@
-from opreg.testing.plugin import test_matrix  # noqa: F401
+from opreg.testing.suite import TestMatrix  # noqa: F401

@@ -10,7 +10,7 @@ import torch
 import opreg
 from opreg import sharding, testing
 from opreg.dispatch import plans
-from opreg.dispatch.route import watch
+from opreg.tools.observers import watch
 
 
 def squared_relu(x, scale=None, *, power=2):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import opreg
-from opreg.dispatch.route import watch
 from opreg.patching import layers
+from opreg.tools.observers import watch
 
 transformers = pytest.importorskip("transformers")
 

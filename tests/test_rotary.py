@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import opreg
-from opreg.dispatch.route import watch
 from opreg.samples import Make
 from opreg.samples.rotary import reference
 from opreg.testing import assert_close
 from opreg.testing.compare import assert_same_bits
+from opreg.tools.observers import watch
 
 pytestmark = pytest.mark.inference_ops
 

@@ -7,9 +7,9 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import opreg
 from opreg import sharding
-from opreg.dispatch.route import watch
 from opreg.testing.ranks import run_on_ranks
 from opreg.testing.sharded import gather, mesh_of, spread
+from opreg.tools.observers import watch
 
 pytestmark = [pytest.mark.inference_ops, pytest.mark.xdist_group("ranks")]
 

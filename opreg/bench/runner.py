@@ -17,7 +17,8 @@ from opreg.dispatch.call import Call, as_tuple
 from opreg.dispatch.route import arranged
 from opreg.registry import get_op
 from opreg.samples import Arguments, Make, Record, Sized, differentiable, record_of, tensors_in, with_tensors
-from opreg.testing.compare import TOLERANCE, worst_error
+from opreg.testing.compare import worst_error
+from opreg.tools.judge import TOLERANCE
 
 # From a call's arguments, by keyword, to work that is ready to time. None means that it cannot do this call.
 Contender = Callable[..., Work | None]

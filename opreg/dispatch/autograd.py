@@ -13,6 +13,7 @@ from opreg.catalog import OPS, STAND_INS, Definition, Run
 from opreg.contract import Blank
 from opreg.dispatch.call import Call, Path, as_tuple, picker, replace
 from opreg.dispatch.code import built
+from opreg.errors import MismatchError
 from opreg.preference import Request
 
 
@@ -54,13 +55,12 @@ _apply = torch_private.bare_apply(OpregKernel)
 
 def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     """`run`, with its results joined to the autograd graph. Its backward runs on `backends`."""
-    op = call.op
-    inputs = [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
+    op, inputs = call.op, _inputs(call)
     declared = op.gradient is not None and all(op.parameters[path[0]] in op.gradient.of for path in inputs)
     reads = saved_names(op, call.args) if declared else op.parameters
     saved = [path for path in call.paths if op.parameters[path[0]] in reads]
     kept, rebuild = _without_tensors(call, saved)
-    gradients = _declared(call, inputs, backends) if declared else _derived(op, inputs, call.device.type)
+    gradients = _declared(call, inputs, backends) if declared else derived(call)
 
     def backward(values: Sequence[Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
         return gradients(rebuild((*values, *tensors)), tensors, grads)
@@ -69,6 +69,10 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     recipe = _Recipe(built(run), picker(saved), picker(kept), outputs, op.name in STAND_INS, backward)
     differentiable = picker(inputs)
     return lambda *args: _apply((recipe, args), *differentiable(args))
+
+
+def _inputs(call: Call) -> list[Path]:
+    return [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
 
 
 def _without_tensors(call: Call, saved: list[Path]) -> tuple[list[Path], Callable[[Sequence[Any]], list[Any]]]:
@@ -99,9 +103,8 @@ class OpregHigherOrders(torch.autograd.Function):
 
 def with_higher_orders(call: Call, run: Run) -> Run:
     """For torch code with one result and only a first derivative: further ones come from the fallback."""
-    inputs = [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
     kept, rebuild = _without_tensors(call, call.paths)
-    gradients, values, tensors = _derived(call.op, inputs, call.device.type), picker(kept), picker(call.paths)
+    gradients, values, tensors = derived(call), picker(kept), picker(call.paths)
     return lambda *args: OpregHigherOrders.apply((gradients, rebuild, values(args)), run(*args), *tensors(args))
 
 
@@ -134,9 +137,11 @@ def _declared(call: Call, inputs: list[Path], backends: tuple[str, ...]) -> Call
         return OPS[other.name].entry(request)
 
     def gradients(args: list[Any], saved: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Any:
-        return pick_gradients(
-            formula(*pick_arguments((*args, grads, needs, saved[-1] if saved else None, saved[-len(grads) :], on)))
-        )
+        known = (*args, grads, needs, saved[-1] if saved else None, saved[-len(grads) :], on)
+        try:
+            return pick_gradients(formula(*pick_arguments(known)))
+        except MismatchError as error:
+            raise error.in_backward_of(STAND_INS.get(op.name, op.name)) from None
 
     return gradients
 
@@ -147,8 +152,9 @@ def _need(value: Any) -> Any:
     return Blank(tuple(value.shape), value.dtype) if value is not None and value.requires_grad else None
 
 
-def _derived(op: Definition, inputs: list[Path], device_type: str) -> Callable[..., Any]:
+def derived(call: Call) -> Callable[..., Any]:
     """Gradients from running the fallback again, under the forward's autocast, and differentiating it."""
+    op, inputs, device_type = call.op, _inputs(call), call.device.type
     pick = picker(inputs)
     autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     dtype = torch.get_autocast_dtype(device_type) if autocast else None

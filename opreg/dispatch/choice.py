@@ -4,12 +4,15 @@ import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opreg import torch_private
+from opreg import catalog, torch_private
 from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.catalog import Planner, Run
 from opreg.dispatch.call import Call
 from opreg.errors import BrokenBackendError, FallbackWarning, UnsupportedError
 from opreg.preference import AUTO, Request
+from opreg.tools import profile
+
+TUNED = "chosen by the profile in OPREG_PROFILE"
 
 
 class Explanation(NamedTuple):
@@ -34,8 +37,11 @@ class Choice:
     def __init__(self, call: Call, request: Request) -> None:
         self.call = call
         self.request = request
+        catalog.load_plugins()
+        self.tuned = profile.choice_for(call) if AUTO in request.backends else None
         self.declined: dict[str, str] = {}
         self.verdicts: list[tuple[Run, Any]] = []  # each `supports` that was asked, with its answer
+        self._is_tuned = False
         self._faults: list[str] = []  # what the user must hear about, because it should have worked
         # Loading NVRTC is slow, and a kernel from the disk cache does not need it. A compile reports its absence.
         self._trusts_nvrtc = not torch_private.MISSING
@@ -63,16 +69,33 @@ class Choice:
         self._trusts_nvrtc = False
         backend = self._first_to_accept()
         raises = self.request.otherwise == "raise" and (backend is None or self._faults)
+        note = "; ".join(filter(None, [note, TUNED if self._is_tuned else ""]))
         return Explanation(self.call.op.name, None if raises else backend or "torch", self.declined, note)
 
     def _first_to_accept(self) -> str | None:
         for asked in self.request.backends:
-            for backend in self.call.op.ranking if asked == AUTO else (asked,):
-                reason = None if backend == "torch" else self._ask(backend, by_name=asked != AUTO)
+            for backend in self._automatic() if asked == AUTO else (asked,):
+                by_name = asked != AUTO or backend == self.tuned
+                reason = None if backend == "torch" else self._ask(backend, by_name)
                 if reason is None:
+                    self._is_tuned = asked == AUTO and backend == self.tuned
                     return backend
                 self.declined[backend] = reason
         return None
+
+    def _automatic(self) -> list[str]:
+        ranking = self.call.op.ranking
+        return [self.tuned, *[name for name in ranking if name != self.tuned]] if self.tuned else ranking
+
+    def why(self) -> str:
+        """For people, once a backend is chosen."""
+        reasons: dict[str, list[str]] = {}
+        for backend, reason in self.declined.items():
+            reasons.setdefault(reason, []).append(backend)
+        parts = [f"{', '.join(backends)}: {reason}" for reason, backends in reasons.items()]
+        if self._is_tuned:
+            parts.append(TUNED)
+        return "; ".join(parts) or ("it comes first" if self.request.backends[0] == AUTO else "it was asked for")
 
     def _ask(self, backend: str, by_name: bool) -> str | None:
         """Why `backend` will not run the call, or None if it will."""

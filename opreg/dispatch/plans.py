@@ -72,6 +72,7 @@ def store(call: Call, request: str | None, preference: str, run: Run, verdicts: 
     guard, free = _Guard(), call.form.free_integers()
     if request is None:
         guard.add("$state.preference == $preference", state=state, preference=preference)
+    guard.add(f"{torch_private.PROFILING} is {torch_private.is_profiling()}", profiler=torch.autograd.profiler)
     if call.needs_grad:
         guard.add(f"$grad_enabled() is {call.recording}", grad_enabled=torch.is_grad_enabled)
     for i, (name, value) in enumerate(zip(call.op.parameters, call.args)):

@@ -1,7 +1,6 @@
 """Every call that no plan matches: where it goes, and the plan that is made for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,8 @@ from opreg.dispatch.choice import Choice, Explanation
 from opreg.dispatch.code import built
 from opreg.errors import UnsupportedError
 from opreg.preference import AUTO, Request
+from opreg.tools import verify
+from opreg.tools.observers import Served, observed, observers, profiled
 
 # Why a call does not go straight to a kernel. Only SHARDED and TRACED can still reach one.
 SHARDED = "DTensor inputs run on their local shards"
@@ -26,7 +27,7 @@ UNUSUAL = "tensor subclasses and tensors without plain storage take the fallback
 META = "meta tensors take the fallback"
 NO_PRIVATE_API = "this torch lacks something that kernels need"
 
-_watchers: list[list[tuple[str, str]]] = []
+_log = logging.getLogger("opreg")
 
 
 def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
@@ -49,6 +50,10 @@ def dispatch(op: Definition, request: str | None, args: tuple[Any, ...]) -> Any:
         return library.emit(call, kept)
     if detour is NO_PRIVATE_API and not torch.compiler.is_compiling():
         Choice(call, _resolve(op, request)).prepare()  # says which backends this has cost
+    if not torch.compiler.is_compiling() and observers:
+        return observed(
+            Served(op.name, "torch", detour, call.recording, planned=False), arranged(call, op.fallback), *args
+        )
     return arranged(call, op.fallback)(*args)
 
 
@@ -72,7 +77,7 @@ def _enter(request: str | None, name: str, args: tuple[Any, ...]) -> Any:
 
 def explain(op: Definition, request: str | None, /, *args: Any, **kwargs: Any) -> Explanation:
     call = Call(op, _lowered(op, op.positional(*args, **kwargs)))
-    detour, asked = _detour(call), _resolve(op, request)
+    detour, asked = _detour(call), _resolve(op, request, preference.current())
     if detour in (TRANSFORMED, UNUSUAL, META):
         return Explanation(op.name, "torch", {}, detour)
     return Choice(call, asked).explain(detour or "")
@@ -100,7 +105,7 @@ def _resolve(op: Definition, request: str | None, preferred: str | None = None) 
 
 def _plan(call: Call, request: str | None) -> Run:
     """Choose a kernel for a plain eager call, and keep it for calls like this one."""
-    op, planned_under = call.op, "" if request else preference.current()
+    op, planned_under = call.op, preference.current()
     asked = _resolve(op, request, planned_under)
     copying = writes.by_copy(call, partial(_enter, request, op.name)) if call.written else None
     if copying and call.recording:
@@ -118,14 +123,24 @@ def _plan(call: Call, request: str | None) -> Run:
         run = kernel if kernel and fills_outputs else arranged(call, kernel or op.fallback)
     if call.tensors[0].is_cpu and (indices := call.form.indices()):
         run = _bounded(call, built(run), *indices)
-    if _watchers:
-        run = partial(_watched, op.name, backend, built(run))
+    verifying = verify.is_on() and kernel is not None and backend != "torch"
+    if verifying:
+        run = verify.verified(call, backend, built(run))
+    if observers:
+        served = Served(op.name, backend, choice.why() if backend == "torch" else "", call.recording)
+        run = partial(observed, served, built(run))
     if copying:
         run = writes.checked(call, run if fills_outputs else None, copying)
     elif planner and planner.differentiable and call.recording:
         run = autograd.with_higher_orders(call, run)
     elif kernel and call.recording:
         run = autograd.recorded(call, run, (backend,))
+        if verifying and op.gradient and not op.family:
+            run = verify.with_verified_formula(call, backend, run, autograd.derived(call))
+    if torch_private.is_profiling():
+        run = partial(profiled, op.name, built(run))
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("%s runs on %s for %s: %s", op.name, backend, [list(x.shape) for x in call.tensors], choice.why())
     plans.store(call, request, planned_under, run, choice.verdicts)
     return run
 
@@ -199,6 +214,7 @@ def _request_to_keep(call: Call, request: str | None) -> str | None:
 
 @torch_private.constant_when_traced
 def _traced_request(name: str, request: str | None, preferred: str) -> tuple[str, str]:
+    catalog.load_plugins()
     # The caller reads the preference, so that Dynamo guards on it and recompiles when it changes.
     asked = _resolve(catalog.OPS[name], request, preferred)
     return asked.backends[0], str(asked)
@@ -218,22 +234,3 @@ def _twin_serves(request: str) -> bool:
 def _has_outside_priority(name: str) -> bool:
     kernels = catalog.OPS[name].kernels
     return any(kernel.priority is not None for backend, kernel in kernels.items() if backend not in catalog.BUILT_IN)
-
-
-@contextmanager
-def watch() -> Iterator[list[tuple[str, str]]]:
-    """Collect the (op, backend) of every kernel or fallback that a plan runs. Other calls pay nothing for it."""
-    served: list[tuple[str, str]] = []
-    _watchers.append(served)
-    catalog.forget_plans()
-    try:
-        yield served
-    finally:
-        _watchers[:] = [other for other in _watchers if other is not served]
-        catalog.forget_plans()
-
-
-def _watched(name: str, backend: str, run: Run, *args: Any) -> Any:
-    for served in _watchers:
-        served.append((name, backend))
-    return run(*args)

@@ -1,14 +1,14 @@
 """`inplace=` and `out=`: refusing bad targets, and writing the way that torch's own ops do."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
 from opreg import torch_private
-from opreg.catalog import Run
+from opreg.catalog import Definition, Run
 from opreg.dispatch.call import Call, Path, as_result, as_tuple, picker, replace
 from opreg.dispatch.code import Code, variable
 from opreg.dispatch.overlap import Footprint
@@ -28,12 +28,17 @@ def check_targets(call: Call) -> None:
         raise ValueError(f"{name}: the tensors to write must be different, but one was passed twice")
 
 
+def without_writes(op: Definition) -> Callable[[Sequence[Any]], list[Any]]:
+    """From a call's arguments to those of the same call without `inplace=` or `out=`."""
+    switches = {(i,): _PURE[name] for i, name in enumerate(op.parameters) if name in _PURE}
+    return partial(replace, paths=list(switches), values=list(switches.values()))
+
+
 def by_copy(call: Call, compute: Callable[[tuple[Any, ...]], Any]) -> Run:
     """Compute new results, then `copy_` them: what autograd and tracers understand, and any kernel can do."""
     op = call.op
     targets = [call.path_of(tensor) for tensor in call.written]
-    switches = [(i,) for i, name in enumerate(op.parameters) if name in _PURE]
-    pure_values = [_PURE[op.parameters[path[0]]] for path in switches]
+    made_pure = without_writes(op)
     # A gradient that the op does not declare comes from the fallback, which may save what is overwritten.
     declared = op.gradient.of if op.gradient else ()
     keep_inputs = call.recording and any(
@@ -43,7 +48,7 @@ def by_copy(call: Call, compute: Callable[[tuple[Any, ...]], Any]) -> Run:
 
     def run(*args: Any) -> Any:
         written = [args[path[0]] for path in targets]
-        pure = replace(args, switches, pure_values)
+        pure = made_pure(args)
         if keep_inputs:
             pure = replace(pure, targets, [tensor.clone() for tensor in written])
         for target, value in zip(written, as_tuple(compute(tuple(pure)))):

@@ -12,10 +12,10 @@ from opreg import catalog
 from opreg.accelerator import get_accelerator
 from opreg.catalog import BUILT_IN, Definition
 from opreg.dispatch.call import as_tuple
-from opreg.dispatch.route import watch
 from opreg.registry import get_op
 from opreg.samples import Arguments, Make, Record, differentiable, record_of, with_tensors
 from opreg.testing.compare import assert_close
+from opreg.tools.observers import watch
 
 TYPICAL_TOKENS = 5
 

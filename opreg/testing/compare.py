@@ -1,14 +1,24 @@
-"""Comparing results. All tolerances of the matrix and of the benchmarks stand here."""
+"""Comparing results, for the matrix and the benchmarks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-# An element may be off by this much times (its own size + the root mean square of its tensor). For the half types
-# that is two roundings. The second term allows for cancellation, and shrinks with the output, so that a softmax's
-# small values get no free pass.
-TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17, torch.float64: 2**-40}
+from opreg.tools.judge import TOLERANCE
+
+_logs: list[list[float]] = []
+
+
+@contextmanager
+def errors_seen() -> Iterator[list[float]]:
+    """The worst error of each comparison that passes inside the block, as a share of its tolerance."""
+    _logs.append([])
+    try:
+        yield _logs[-1]
+    finally:
+        _logs.pop()
 
 
 def worst_error(actual: Tensor, expected: Tensor) -> tuple[float, int]:
@@ -44,6 +54,8 @@ def assert_close(
                 f"{what} {i} is {got[place].item()} at {list(place)}, but expected {wanted[place].item()}: "
                 f"an error of {error:.2g}, where {allowed:.2g} is allowed"
             )
+        for log in _logs:
+            log.append(error / allowed)
 
 
 def assert_same_bits(actual: Sequence[Tensor | None], expected: Sequence[Tensor | None], what: str) -> None:

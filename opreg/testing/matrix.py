@@ -1,10 +1,13 @@
 """Which cells there are."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from opreg import catalog
+from opreg.accelerator import gpu_count
 from opreg.samples import record_of
 from opreg.testing import gradients, layouts, runtime, tracing, values
 from opreg.testing.cell import Cell
@@ -45,6 +48,12 @@ PRECISE: tuple[Callable[[Cell], None], ...] = (
 )
 
 
+def interpret_without_a_gpu() -> None:
+    """Then Triton's cells can run. It must come before Triton is imported."""
+    if not gpu_count() and "triton" not in sys.modules:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
 def cells(
     ops: Iterable[str] | None = None, backends: Iterable[str] | None = None, thorough: bool = False
 ) -> Iterator[Cell]:
@@ -52,6 +61,7 @@ def cells(
 
     A quick run gives each quick sample one dtype, in turn. A thorough one has all samples in all dtypes.
     """
+    catalog.load_plugins()
     wanted = None if backends is None else [catalog.find_backend(backend) for backend in backends]
     for name in catalog.public_names() if ops is None else ops:
         op, record = catalog.find(name), record_of(name)

@@ -1,6 +1,7 @@
 """Four gloo ranks on this machine's loopback, started on first use and kept for later jobs."""
 
 import atexit
+import logging
 import os
 import sys
 import tempfile
@@ -61,6 +62,7 @@ def _stop() -> None:
 def _serve(rank: int, store: str, pipe: Any) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # DTensor's advice on how the checks gather their results
     timeout = timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", store=dist.FileStore(store, WORLD), rank=rank, world_size=WORLD, timeout=timeout)
     while True:

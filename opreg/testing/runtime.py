@@ -53,7 +53,7 @@ def side_stream(cell: Cell) -> None:
 
 def threads(cell: Cell) -> None:
     """New threads make one plan at the same time, then share it, each with its own tensors."""
-    if cell.backend == "triton" and triton_interprets():
+    if cell.backend != "torch" and triton_interprets():
         raise Skip("Triton's interpreter is not thread-safe")
     calls = [cell.arguments(seed=seed) for seed in range(4)]
     op, repeats = cell.op, 200 if cell.device.type == "cuda" else 10

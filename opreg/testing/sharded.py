@@ -39,6 +39,7 @@ def mesh_of(device_type: str, *shape: int) -> Any:
 
 
 def _on_rank(cell: Cell, modules: list[str]) -> str | None:
+    catalog.load_plugins()
     for module in modules:
         with suppress(ImportError):
             import_module(module)

@@ -102,15 +102,14 @@ def row_losses(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     exists, width, step = row < shape[0], tl.cast(shape[1], tl.int32), from_logits[len(from_logits) - 1]
     label = tl.load(labels + offset_of(row, from_labels, shape), exists, 0).to(tl.int64)
-    counted, known = exists & (label != ignored), (label >= 0) & (label < width)
-    tl.device_assert(known | ~counted, "cross_entropy: a label is outside the classes")
     span = _span(offset_of(row, from_logits, shape), lead, width, RUN)
-    chosen = _scores(tl.load(logits + span[0] + label * step, counted & known, 0), scale, cap, CAPPED)[0]
+    ahead = _body(logits, span, step, exists, 0, LANES, RUN)
+    counted, known = exists & (label != ignored), (label >= 0) & (label < width)
+    chosen = tl.load(logits + span[0] + label * step, counted & known, 0)
 
     # The peak stays finite, so that a lane of only -inf has terms of 0 and not NaN.
     peak, zeros = tl.full((ROWS, LANES, 1), LOWEST, tl.float32), tl.zeros((ROWS, LANES, 1), tl.float32)
     total, plain, left = zeros, zeros, 0
-    ahead = _body(logits, span, step, exists, 0, LANES, RUN)
     while left < width:  # the next tile is on its way while this one is taken
         values, ahead = ahead, _body(logits, span, step, exists, left + LANES * RUN, LANES, RUN)
         live = _columns(span, left, LANES, RUN, False)[2]
@@ -128,7 +127,8 @@ def row_losses(
         highest, total, plain = _take(edge, tl.reshape(columns[2], edge.shape), highest, total, plain)
 
     logarithm = tl.log(total)
-    loss = logarithm - (chosen - highest)
+    tl.device_assert(known | ~counted, "cross_entropy: a label is outside the classes")
+    loss = logarithm - (_scores(chosen, scale, cap, CAPPED)[0] - highest)
     if SMOOTHED:
         loss = (1 - smoothing) * loss + smoothing * (logarithm - (plain / width - highest))
     place = offset_of(row, number, shape)

@@ -1,0 +1,85 @@
+"""Installed packages that add ops and backends, and `opreg check`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import opreg
+from opreg.cli import main
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "plugin"
+CLI = "import sys, opreg.cli; sys.exit(opreg.cli.main())"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    pytest.importorskip("hatchling")
+    folder = tmp_path_factory.mktemp("site")
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, EXAMPLE], check=True)
+    return folder
+
+
+@pytest.mark.xdist_group("plugin")
+def test_the_example_passes_opreg_check(installed, python):
+    pytest.importorskip("triton")
+    arguments = ["check", "squared_relu", "--backend", " Example", "--json"]
+    found = json.loads(python(CLI, *arguments, PYTHONPATH=str(installed), TRITON_INTERPRET=None))
+    states = {result["cell"].split("-")[2]: result["state"] for result in found["results"]}
+    assert found["failed"] == 0 and states["values"] == states["sharded"] == states["compiled"] == "passed"
+    assert 0 < max(result["worst_error"] or 0 for result in found["results"]) <= 1
+
+
+@pytest.mark.xdist_group("plugin")
+def test_one_import_gives_an_outside_project_the_matrix(installed, python, tmp_path):
+    (tmp_path / "test_mine.py").write_text("from opreg.testing.suite import TestMatrix")
+    words = ["-q", "--strict-markers", "-m", "inference_ops", "-k", "squared_relu-torch-values", "--rootdir", tmp_path]
+    output = python("import sys, pytest; sys.exit(pytest.main())", tmp_path, *words, PYTHONPATH=str(installed))
+    assert "5 passed" in output
+
+
+def test_a_broken_plugin_breaks_nothing_else(python, tmp_path):
+    (tmp_path / "some-1.dist-info").mkdir()
+    (tmp_path / "some-1.dist-info" / "METADATA").write_text("Name: some\nVersion: 1\n")
+    points = "a = halfway\nb = missing\nc = quits\nd = sound:register"
+    (tmp_path / "some-1.dist-info" / "entry_points.txt").write_text(f"[opreg.backends]\n{points}\n")
+    (tmp_path / "halfway.py").write_text(
+        "import opreg\nopreg.ops.softmax.register('half', priority=99)(lambda x, *a, **k: x)\n"
+        "opreg.define('half_op')(lambda x: x)\nraise OSError('no [/bold] driver')"
+    )
+    (tmp_path / "quits.py").write_text("raise SystemExit(3)")
+    (tmp_path / "sound.py").write_text(
+        "import opreg\ndef register():\n"
+        "    opreg.get_op('Gelu_New').register('sound', priority=99)(lambda x, out=None: x + 1)"
+    )
+    code = """
+        import sys, torch, opreg, opreg.cli
+        assert "sound" not in sys.modules
+        x = torch.zeros(2)
+        assert opreg.ops.gelu_new(x).tolist() == [1, 1] and opreg.ops.softmax(x).tolist() == [0.5, 0.5]
+        try:
+            opreg.get_op("half_op")
+        except ValueError as error:
+            assert "The plugin a is broken" in str(error)
+            opreg.cli.main(["report"])
+    """
+    report = python(code, PYTHONPATH=str(tmp_path))
+    assert "plugin a (halfway) is broken: OSError: no [/bold] driver" in report
+    assert "plugin b (missing) is broken: ModuleNotFoundError" in report
+    assert "plugin c (quits) is broken" in report and "plugin d (sound:register) is loaded" in report
+
+
+def test_check_fails_a_wrong_backend(register, capsys, monkeypatch):
+    monkeypatch.setattr("opreg.testing.matrix.PRECISE", ())
+    register(opreg.ops.gelu_new, "wrong", lambda x, out=None: x.relu())
+    assert main(["check", "gelu_new", "--backend", "wrong"]) == 1
+    assert "FAILED gelu_new-wrong-values-float32-typical: AssertionError: result 0 is" in capsys.readouterr().out
+
+
+def test_check_does_not_pass_when_nothing_ran(register, capsys):
+    register(opreg.ops.gelu_new, "mine", lambda x, out=None: x)
+    assert main(["check", "softmax", "--backend", "mine"]) == 1
+    assert "No cell could run" in capsys.readouterr().out
