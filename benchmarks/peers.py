@@ -38,6 +38,10 @@ def liger_rotary(q, k, cos, sin, layout=None, **other):
     return partial(liger_rope, q, k, cos, sin) if layout == "bhsd" and cos.ndim == 3 else None
 
 
+def suits_flashinfer(x):
+    return x.is_contiguous() and x.element_size() == 2 and x.data_ptr() % 16 == 0
+
+
 def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=None):
     from flashinfer.rope import apply_rope_with_cos_sin_cache
 
@@ -45,7 +49,7 @@ def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=
     if cos.ndim == 3:  # transformers' tables, and its transposed views of tokens-first memory
         cos, sin = (table[0, :, : head // 2].float() for table in (cos, sin))
         q, k = q.transpose(1, 2), k.transpose(1, 2)
-    if q.requires_grad or not q.is_contiguous() or cos.shape[-1] % 16 or (layout and q.shape[1] != len(cos)):
+    if q.requires_grad or not suits_flashinfer(q) or cos.shape[-1] % 16 or (layout and q.shape[1] != len(cos)):
         return None
     positions = torch.arange(len(cos), device=q.device) if positions is None else positions
     flat = [x.flatten(0, 1).flatten(1) for x in (q, k)]
@@ -71,7 +75,7 @@ def liger_swiglu(x, up=None, bias=None):
 
 def flashinfer_gated(name):
     def adapter(x, up=None, bias=None):
-        fits = up is None and bias is None and x.is_contiguous() and x.shape[-1] % 16 == 0
+        fits = up is None and bias is None and suits_flashinfer(x) and x.shape[-1] % 16 == 0
         return partial(getattr(import_module("flashinfer"), name), x) if fits and not x.requires_grad else None
 
     return adapter
@@ -80,7 +84,7 @@ def flashinfer_gated(name):
 def flashinfer_rms_norm(x, weight, residual=None):
     import flashinfer
 
-    if x.requires_grad or not x.is_contiguous() or (residual is not None and x.ndim > 2):
+    if x.requires_grad or not suits_flashinfer(x) or (residual is not None and x.ndim > 2):
         return None
     if residual is None:
         return partial(flashinfer.rmsnorm, x, weight)

@@ -27,7 +27,7 @@ def test_import_is_light_and_fork_works_after_listing_backends(python):
         import opreg
         heavy = ("triton", "cuda", "sympy", "rich", "torch._dynamo", "torch.distributed.tensor")
         assert not [name for name in set(sys.modules) - before if name.startswith(heavy)]
-        import opreg.testing.plugin
+        import opreg.testing.suite
         assert "triton" not in sys.modules
         opreg.get_accelerator().backends()
         assert not torch.cuda.is_initialized()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -110,6 +111,13 @@ class Job:
             times = wall_times(works, make.device, catalog.forget_plans if self.measure == "unseen" else None)
         baseline = min(times.pop(name) for name in baselines)
         return Row(self.op, self.case, self.tokens, self.measure, moved, baseline, times, failures)
+
+    def warm(self) -> None:
+        """Compile what `run` will need, in any process."""
+        results = as_tuple(_own(self.op, "torch")(**self.build(self._make(), self.tokens))())
+        for contender in self.contenders.values():
+            with suppress(Exception):  # `run` will report it
+                self._inputs(self._make(), self.tokens, results).work(contender)()
 
     def _make(self) -> Make:
         return Make(get_accelerator().device, self.dtype)

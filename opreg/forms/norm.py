@@ -11,16 +11,24 @@ from opreg.forms.rows import Rows, fold
 
 
 @dataclass
-class Norm(Form):
-    """`outputs` has the normed rows and, if there is a residual, the sum."""
-
-    x: Tensor
-    residual: Tensor | None
+class _Normed(Form):
+    x: Tensor  # in a backward, what was normed: with a residual, the sum
     weight: Tensor | None
-    bias: Tensor | None
     eps: float
     weight_offset: float
     centered: bool  # layer norm
+
+    def floats(self) -> tuple[float, ...]:
+        """The last arguments of every kernel."""
+        return 1 / max(self.x.shape[-1], 1), self.eps, self.weight_offset
+
+
+@dataclass
+class Norm(_Normed):
+    """`outputs` has the normed rows and, if there is a residual, the sum."""
+
+    residual: Tensor | None
+    bias: Tensor | None
     order: tuple[int, ...] | None  # of the rows in x's memory
 
     def rows(self) -> Rows:
@@ -30,16 +38,11 @@ class Norm(Form):
 
 
 @dataclass
-class NormBackward(Form):
+class NormBackward(_Normed):
     """`outputs` has the gradients of x, of a residual of another dtype, of the weight and of the bias."""
 
     grad: Tensor
     grad_sum: Tensor | None
-    x: Tensor  # what was normed: with a residual, the sum
-    weight: Tensor | None
-    eps: float
-    weight_offset: float
-    centered: bool
 
     def rows(self) -> Rows:
         """x, the gradients of the sum and of the normed rows, and weight; then those of x and of the residual."""
@@ -67,7 +70,7 @@ def norm(op: str, x: Any, residual: Any, weight: Any, bias: Any, eps: Any, weigh
     expect.flag("inplace", inplace)
     y = like(x)
     outputs = (x, residual) if inplace else (y, Blank(y.shape, residual.dtype, y.order)) if adds else (y,)
-    return Norm(outputs, x, residual, weight, bias, eps, weight_offset, op.endswith("layer_norm"), y.order)
+    return Norm(outputs, x, weight, eps, weight_offset, op.endswith("layer_norm"), residual, bias, y.order)
 
 
 def norm_backward(
@@ -87,4 +90,4 @@ def norm_backward(
         like(weight) if weight is not None and weight_needs_grad else None,
         None if bias_dtype is None else Blank((x.shape[-1],), bias_dtype),
     )
-    return NormBackward(outputs, grad, grad_sum, x, weight, eps, weight_offset, centered)
+    return NormBackward(outputs, x, weight, eps, weight_offset, centered, grad, grad_sum)

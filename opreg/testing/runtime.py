@@ -2,13 +2,15 @@
 
 import copy
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from opreg.accelerator import triton_interprets
+from opreg.catalog import BUILT_IN
 from opreg.dispatch.call import as_tuple
-from opreg.samples import tensors_in
+from opreg.samples import Arguments, tensors_in
 from opreg.testing.cell import Cell, Skip
 from opreg.testing.compare import assert_same_bits
 
@@ -51,11 +53,21 @@ def side_stream(cell: Cell) -> None:
     cell.assert_agree(actual, expected)
 
 
+def _uses_triton(cell: Cell, arguments: Arguments) -> bool:
+    if cell.backend in BUILT_IN:
+        return cell.backend == "triton"
+    cell.op(**arguments)  # which may import it
+    package = cell.definition.kernels[cell.backend].module.partition(".")[0]
+    return any(
+        hasattr(module, "triton") for name, module in sys.modules.copy().items() if name.partition(".")[0] == package
+    )
+
+
 def threads(cell: Cell) -> None:
     """New threads make one plan at the same time, then share it, each with its own tensors."""
-    if cell.backend != "torch" and triton_interprets():
-        raise Skip("Triton's interpreter is not thread-safe")
     calls = [cell.arguments(seed=seed) for seed in range(4)]
+    if triton_interprets() and _uses_triton(cell, calls[0]):
+        raise Skip("Triton's interpreter is not thread-safe")
     op, repeats = cell.op, 200 if cell.device.type == "cuda" else 10
     with cell.served(), ThreadPoolExecutor(len(calls)) as pool:
         batches = list(pool.map(lambda arguments: [as_tuple(op(**arguments)) for _ in range(repeats)], calls))

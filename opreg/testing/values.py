@@ -24,6 +24,8 @@ def values(cell: Cell) -> None:
         _poison(expected)
         actual = cell.outcome(cell.op, arguments, incoming=incoming)
         assert_same_bits(untouched, before, "an input was written")
+        if cell.backend != "torch":
+            cell.assert_agree(actual, expected)
         # The second call takes the stored plan, and without gradients to record it takes another.
         if cell.backend != "torch" and (cell.device.type != "cpu" or cell.sample == "typical"):
             with cell.repeatable():
@@ -41,7 +43,6 @@ def values(cell: Cell) -> None:
         cell.assert_agree(expected, truth)
         cell.assert_agree(actual, truth)  # a quicker form of the fallback, such as SDPA
         return
-    cell.assert_agree(actual, expected)
     assert_same_strides(actual.results, as_tuple(get_op(cell.name, backend="torch")(**arguments)))
     for other in ("cuda", "triton"):
         if other == cell.backend:
@@ -90,7 +91,7 @@ def writes(cell: Cell) -> None:
             assert_raises(RuntimeError, "modified by an inplace", watchers[id(result)].backward)
             copies[id(result)].copy_(result)
         assert_same_bits(
-            [_storage(tensor) for tensor in tensors], [_storage(copies[id(t)]) for t in tensors], "a stray write"
+            [storage_of(tensor) for tensor in tensors], [storage_of(copies[id(t)]) for t in tensors], "a stray write"
         )
 
 
@@ -98,7 +99,7 @@ def _save_for_backward(tensor: Tensor) -> Tensor:
     return (torch.ones((), device=tensor.device, requires_grad=True) * tensor).sum()
 
 
-def _storage(tensor: Tensor) -> Tensor:
+def storage_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 

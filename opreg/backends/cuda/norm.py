@@ -19,10 +19,6 @@ BACKWARD_IN_PAIRS = 8192, BACKWARD._replace(team=256)
 EARLY_RUNS = 6  # half-precision runs that a thread has registers for, beside those of x
 
 
-def _floats(form: Norm | NormBackward) -> tuple[float, ...]:
-    return 1 / max(form.x.shape[-1], 1), form.eps, form.weight_offset
-
-
 def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
     team = Team.of(rows, form.x.dtype, gpu, FORWARD)
@@ -33,7 +29,7 @@ def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     constants |= {"CENTERED": form.centered, "OFFSET": form.weight_offset != 0}
     constants["EARLY"] = not team.streamed and team.runs * beside_x <= EARLY_RUNS
     parts, resident = ceil_div(rows.count, team.rows) if rows.width else 0, team.resident(FORWARD_THREADS)
-    return [team.launch("norm_forward", constants, resident, parts, rows.tensors, fields(rows), _floats(form))]
+    return [team.launch("norm_forward", constants, resident, parts, rows.tensors, fields(rows), form.floats())]
 
 
 def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
@@ -47,7 +43,7 @@ def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
     constants |= {"CENTERED": form.centered, "OFFSET": form.weight_offset != 0}
     constants |= {"WeightSums": Slot(d_weight and torch.float32), "BiasSums": Slot(d_bias and torch.float32)}
     live, integers = (partials, *rows.tensors), (*fields(rows), parts)
-    launch = team.launch("norm_backward", constants, resident, parts, live, integers, _floats(form))
+    launch = team.launch("norm_backward", constants, resident, parts, live, integers, form.floats())
     return [launch, column_sums(partials, d_weight, d_bias)] if partials else [launch]
 
 

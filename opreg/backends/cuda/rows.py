@@ -90,8 +90,8 @@ class Team(NamedTuple):
         """`parts` blocks, or clusters, of a kernel on team.cuh. `arguments` are live, integers and floats."""
         constants |= {"RUNS": self.runs, "TEAM": self.threads, "CLUSTER": self.cluster, "ROWS": self.rows}
         constants |= {"STREAMED": self.streamed, "RESIDENT": resident}
-        launch = Launch(kernel, constants, parts * self.cluster, (self.threads, self.rows), *arguments)
-        return launch._replace(cluster=self.cluster) if self.cluster > 1 else launch
+        blocks, threads = parts * self.cluster, (self.threads, self.rows)
+        return Launch(kernel, constants, blocks, threads, *arguments, cluster=self.cluster)  # type: ignore[misc]
 
 
 def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:

@@ -163,9 +163,10 @@ def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     integers, constants = layout(rows, form.x.dtype)
     tiling, warps = whole_rows(rows.width, WIDEST_FORWARD)
     blocks = ceil_div(rows.count, tiling["ROWS"]) if rows.width else 0
-    floats = 1 / max(rows.width, 1), form.eps, form.weight_offset
     return [
-        Launch(norm, constants | {"CENTERED": form.centered} | tiling, blocks, warps, rows.tensors, integers, floats)
+        Launch(
+            norm, constants | {"CENTERED": form.centered} | tiling, blocks, warps, rows.tensors, integers, form.floats()
+        )
     ]
 
 
@@ -179,8 +180,9 @@ def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
     constants |= (
         {"CENTERED": form.centered} | tiling | {"WEIGHT_SUMS": int(bool(d_weight)), "BIAS_SUMS": int(bool(d_bias))}
     )
-    floats = 1 / max(rows.width, 1), form.eps, form.weight_offset
-    launch = Launch(norm_gradients, constants, parts, warps, (partials, *rows.tensors), (*integers, parts), floats)
+    launch = Launch(
+        norm_gradients, constants, parts, warps, (partials, *rows.tensors), (*integers, parts), form.floats()
+    )
     return [launch, column_sums(partials, d_weight, d_bias)] if partials else [launch]
 
 
