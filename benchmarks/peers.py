@@ -59,10 +59,10 @@ def flashinfer_rotary(q, k, cos, sin, interleaved=False, layout=None, positions=
 def liger(name, *options, synchronises=False):
     """A function of Liger's that takes the tensors in opreg's order, and then `options`."""
 
-    def adapter(**tensors):
-        return partial(
-            getattr(import_module("liger_kernel.transformers.functional"), name), *tensors.values(), *options
-        )
+    def adapter(**arguments):
+        function = getattr(import_module("liger_kernel.transformers.functional"), name)
+        named = {key: arguments.pop(key) for key in ("reduction",) if key in arguments}
+        return partial(function, *arguments.values(), *options, **named)
 
     adapter.synchronises = synchronises
     return adapter

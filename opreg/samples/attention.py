@@ -95,7 +95,7 @@ _HEADS = (2, 4, 6, 16)
 add_record(
     ops.attention,
     Record(
-        lambda make, tokens: _triangle((3, 2), tokens, 40, 32)(make),
+        lambda make, tokens: _triangle((3, 2), tokens, 24, 32)(make),
         reference,
         quick={
             "permuted": _permuted(_triangle((2, 3, 2), 70, 70, 32)),

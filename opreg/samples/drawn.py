@@ -56,8 +56,14 @@ def call_of(name: str, make: Make, tokens: int, width: int, count: int, view: Vi
     if name == "cross_entropy":
         return {"logits": rows(), "labels": make.integers(width, tokens)}
     if name == "linear_cross_entropy":
+        # A sum, because the plain formula would lose the gradient of a mean below float16's range.
         weight = normal(width, 8 * count) / (4 * (8 * count) ** 0.5)
-        return {"x": rows(tokens, 8 * count), "weight": weight, "labels": make.integers(width, tokens)}
+        return {
+            "x": rows(tokens, 8 * count),
+            "weight": weight,
+            "labels": make.integers(width, tokens),
+            "reduction": "sum",
+        }
     if name == "softmax":
         return {"x": rows(spread=0.25)}
     if name.endswith("_and_mul"):

@@ -36,13 +36,13 @@ def linear_reference(
     return reference(logits if softcap is None else softcap * torch.tanh(logits / softcap), labels, **rest)
 
 
-def usual(logits: Tensor, labels: Tensor) -> Tensor:
+def usual(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """As transformers has it."""
-    return F.cross_entropy(logits.float(), labels)
+    return F.cross_entropy(logits.float(), labels, reduction=reduction)
 
 
-def linear_usual(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return usual(F.linear(x, weight), labels)
+def linear_usual(x: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    return usual(F.linear(x, weight), labels, **options)
 
 
 def labels_of(

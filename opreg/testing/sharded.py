@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opreg import catalog
+from opreg.accelerator import triton_interprets
 from opreg.dispatch.call import as_tuple, find_tensors
 from opreg.samples import differentiable, record_of, with_tensors
 from opreg.sharding import Split
@@ -92,12 +93,13 @@ def _check_sample(cell: Cell) -> None:
     layouts: list[tuple[Any, list[Any]]] = [(line, [Shard(dim)]) for dim in free]
     if free:
         layouts += [(square, [Shard(free[0]), Shard(free[-1])]), (square, [Shard(free[len(free) // 2])] * 2)]
-    for mesh, placements in layouts:
+    briefly = cell.backend != "torch" and not cell.thorough and triton_interprets()  # where kernels are slow
+    for mesh, placements in layouts[-2:-1] if briefly else layouts:
         counter = CommDebugMode()
         check(mesh, placements, counter)
         assert counter.get_total_counts() == 0, f"{placements} communicated: {counter.get_comm_counts()}"
     check(square, [Replicate(), Shard(free[0]) if free else Replicate()])
-    if cell.device.type == "cpu":  # gloo has few collectives for GPU tensors
+    if cell.device.type == "cpu" and not briefly:  # gloo has few collectives for GPU tensors
         check(line, [Shard(tensors[0].ndim - 1)])
         check(line, [Partial()])
 

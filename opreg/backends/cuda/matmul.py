@@ -21,13 +21,14 @@ MEASURED_ARCH = 90
 
 # One thread for each result is quickest up to this K, if the products are few or each matrix is smaller than a tile.
 DOTS_K, DOTS_PRODUCTS, DOTS_MATRIX = 16, 1 << 17, 64
+FLOAT32_PRODUCTS = 1 << 20  # up to which they beat cuBLAS in float32, where there are no tiles
 # For each side of a square tile, its depths.
 TILE_DEPTHS = {32: (16, 32, 64, 128), 64: (16, 32, 64)}
 MOST_PADDING = 1.7  # work that a large tile may do for each unit that small ones would
 
 # By the shortest run that the operands' alignment allows, the most K and the most multiplications at which the tiles
 # win. The better the alignment, the better cuBLAS's own kernels.
-WINS = {1: (1 << 11, 1 << 32), 2: (1 << 10, 1 << 29), 8: (128, 1 << 25)}
+WINS = {1: (1 << 11, 1 << 32), 2: (1 << 10, 1 << 31), 8: (128, 1 << 25)}
 SMALL_SIDE = 40  # batches of matrices up to this size win however many there are
 # cuBLAS splits a long K among blocks, which pays when there are few tiles: past this K, and this much more a tile.
 LONG_K, LONG_K_PER_TILE = 512, 5
@@ -55,7 +56,8 @@ def why_cublas(form: Matmul, gpu: Gpu) -> str | None:
     if _is_tiny(seen):
         return None
     if form.a.dtype == torch.float32:
-        return "cuBLAS is faster for float32, unless the matrices are tiny"
+        few = seen.k <= DOTS_K and seen.batches.count * seen.m * seen.n * max(seen.k, 4) <= FLOAT32_PRODUCTS
+        return None if few else "cuBLAS is faster for float32, unless the matrices are tiny"
     run = min([_RUN_CLASS[seen.reading(i)[1]] for i in range(3)])
     most_k, most_products = WINS[run]
     tiles, small = _tiles(seen, 32), max(seen.m, seen.k, seen.n) <= SMALL_SIDE

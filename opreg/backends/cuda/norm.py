@@ -10,8 +10,10 @@ from opreg.backends.schedule import ceil_div
 from opreg.forms.norm import Norm, NormBackward
 from opreg.ops.norm import FORWARD_OPS, norm_backward
 
-FORWARD = Limits(elements=16, team=1024, most_elements=32, block=128)
-FORWARD_THREADS = 1024  # that a multiprocessor should have registers for
+# Each with the threads that a multiprocessor should have registers for. A residual beside single elements or float32
+# would spill under the first.
+FORWARD = Limits(elements=16, team=1024, most_elements=32, block=256), 1024
+HEAVY_FORWARD = Limits(elements=8, team=1024, most_elements=16, block=256), 896
 BACKWARD = Limits(elements=16, team=512, most_elements=16, block=512)
 BACKWARD_THREADS = 512
 # Up to this width a cluster of two small teams beats one large team, because more blocks fit and overlap.
@@ -21,14 +23,15 @@ EARLY_RUNS = 6  # half-precision runs that a thread has registers for, beside th
 
 def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
-    team = Team.of(rows, form.x.dtype, gpu, FORWARD)
+    limits, threads = HEAVY_FORWARD if form.residual is not None and rows.run(form.x.dtype) < 8 else FORWARD
+    team = Team.of(rows, form.x.dtype, gpu, limits).fitted(rows.width)
     beside_x = sum(
         tensor.element_size() // 2 for tensor in (form.weight, form.bias, form.residual) if tensor is not None
     )
     constants = slots(("X", "Residual", "Weight", "Bias", "Y", "Total"), rows, team.run)
     constants |= {"CENTERED": form.centered, "OFFSET": form.weight_offset != 0}
     constants["EARLY"] = not team.streamed and team.runs * beside_x <= EARLY_RUNS
-    parts, resident = ceil_div(rows.count, team.rows) if rows.width else 0, team.resident(FORWARD_THREADS)
+    parts, resident = ceil_div(rows.count, team.rows) if rows.width else 0, team.resident(threads)
     return [team.launch("norm_forward", constants, resident, parts, rows.tensors, fields(rows), form.floats())]
 
 
@@ -36,6 +39,7 @@ def backward(form: NormBackward, gpu: Gpu) -> list[Launch]:
     rows, (d_weight, d_bias) = form.rows(), form.outputs[2:]
     widest, in_pairs = BACKWARD_IN_PAIRS
     team = Team.of(rows, form.grad.dtype, gpu, in_pairs if gpu.arch >= 90 and rows.width <= widest else BACKWARD)
+    team = team.fitted(rows.width)
     resident = team.resident(BACKWARD_THREADS)
     parts = team.parts(rows.count, gpu, resident) if rows.width else 0
     partials = form.partial_sums(parts)

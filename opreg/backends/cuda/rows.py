@@ -75,6 +75,10 @@ class Team(NamedTuple):
         threads = ceil_div(needed, step) * step
         return Team(run, runs, threads, cluster, max(1, limits.block // threads) if cluster == 1 else 1, False)
 
+    def fitted(self, width: int) -> "Team":
+        """Without the runs that no thread needs. That saves registers, and costs variants where widths vary."""
+        return self._replace(runs=max(1, min(self.runs, ceil_div(width, self.run * self.threads * self.cluster))))
+
     def resident(self, threads: int) -> int:
         """The blocks that make up `threads` on one multiprocessor."""
         return max(1, threads // (self.threads * self.rows))

@@ -377,9 +377,9 @@ def _launch(
 ) -> list[Launch]:
     (queries, keys), size, value_size = form.lengths, form.q.shape[-1], form.v.shape[-1]
     d, dv = max(ceil_pow2(size), 16), max(ceil_pow2(value_size), 16)
-    m, n, stages, registers = next(
-        tile for most, tile in TILES[name].items() if max(d, dv) * form.q.element_size() <= most
-    )
+    # float32 does without the tensor cores, and takes the smallest tiles.
+    head_bytes = 512 if form.q.dtype == torch.float32 else 2 * max(d, dv)
+    m, n, stages, registers = next(tile for most, tile in TILES[name].items() if head_bytes <= most)
     m, n = (size // 2 if size == 128 and -length % size >= 64 else size for size, length in ((m, queries), (n, keys)))
     biases = [*biases, None, None][:2]
     tensors = [form.q, form.k, form.v, form.mask, *biases, form.out, form.statistics, form.remainder, form.grad]

@@ -25,9 +25,10 @@ from opreg.forms.rows import WIDEST_ACCESS, Rows
 from opreg.ops.loss import cross_entropy, cross_entropy_backward, cross_entropy_for_training, register_chunks
 
 NARROWEST_WITH_RUNS = 128
-# The most elements in a tile, and those for each warp.
-FORWARD_TILE, BACKWARD_TILE = (4096, 1024), (4096, 1024)
-TOTAL_TILE = 4096
+TILE, ELEMENTS_PER_WARP = 4096, 1024
+# With up to this many rows for each multiprocessor, the forward's programs are so many times larger.
+FEW_ROWS, LARGER = 4, 4
+TOTAL_TILES = {4096: 8, 16384: 16}  # and their warps
 
 LOWEST = constexpr(-3.4028234663852886e38)
 LOG2E = constexpr(1.4426950408889634)
@@ -211,9 +212,9 @@ def _in_step(rows: Rows, run: int) -> bool:
     return mine[-1] == theirs[-1] == 1 and not any(gap % run for gap in gaps)
 
 
-def _tiling(form: CrossEntropy, rows: Rows, tile: tuple[int, int]) -> tuple[dict[str, Any], int, tuple[Any, ...], Any]:
+def _tiling(form: CrossEntropy, rows: Rows, most: int) -> tuple[dict[str, Any], int, tuple[Any, ...], Any]:
     """The constants, the warps, the last integers and the floats that both kernels take."""
-    options, run, (most, per_warp) = form.options, WIDEST_ACCESS // form.logits.element_size(), tile
+    options, run, per_warp = form.options, WIDEST_ACCESS // form.logits.element_size(), ELEMENTS_PER_WARP
     if rows.width < NARROWEST_WITH_RUNS or not _in_step(rows, run):
         run, most, per_warp = 1, most // 2, per_warp // 2
     columns, lead = min(max(ceil_pow2(rows.width), 16), most), _lead(form.logits, run)
@@ -230,7 +231,8 @@ def _tiling(form: CrossEntropy, rows: Rows, tile: tuple[int, int]) -> tuple[dict
 
 def forward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
     rows, reduction = form.rows(), form.options.reduction
-    constants, warps, last, floats = _tiling(form, rows, FORWARD_TILE)
+    few = rows.count <= FEW_ROWS * gpu.multiprocessors
+    constants, warps, last, floats = _tiling(form, rows, TILE * LARGER if few else TILE)
     constants["SMOOTHED"] = form.options.label_smoothing != 0
     losses = form.outputs[0] if reduction == "none" else Blank((rows.count,), torch.float32)
     counts = Blank((rows.count,), torch.int8) if reduction == "mean" else None
@@ -238,13 +240,15 @@ def forward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
     integers = (rows.count, rows.width, *rows.sizes), *rows.strides[::2], *last
     blocks = ceil_div(rows.count, constants["ROWS"])
     by_row = Launch(row_losses, constants, blocks, warps, live, integers, floats, asserts=True)
-    total = Launch(total_loss, {"TILE": TOTAL_TILE}, 1, 8, (losses, counts, form.outputs[0], form.count), (rows.count,))
+    tile = next((tile for tile in TOTAL_TILES if rows.count <= tile), max(TOTAL_TILES))
+    totalled = losses, counts, form.outputs[0], form.count
+    total = Launch(total_loss, {"TILE": tile}, 1, TOTAL_TILES[tile], totalled, (rows.count,))
     return [by_row] if reduction == "none" else [by_row, total]
 
 
 def backward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:
     rows, result = form.rows(), form.outputs[0]
-    constants, warps, last, floats = _tiling(form, rows, BACKWARD_TILE)
+    constants, warps, last, floats = _tiling(form, rows, TILE)
     live = form.logits, form.labels, form.grad, form.statistics, form.count, result
     integers = (rows.count, rows.width, *rows.sizes), *rows.strides, *last
     blocks = ceil_div(rows.count, constants["ROWS"]) * ceil_div(rows.width, constants["LANES"] * constants["RUN"])

@@ -107,7 +107,9 @@ class Team {
       mailbox.wait(turn / 2);
     } else {
       if (lane == 0) UNROLLED(k, K) parts[k][mine] = values[k];
-      sync_some(1 + threadIdx.y, TEAM);  // the block's other teams carry on, and overlap their phases with this one's
+      // The block's other teams carry on, and overlap their phases with this one's. Were the barrier's number not a
+      // constant, each block would reserve all 16, and only four would fit a multiprocessor.
+      UNROLLED(team, ROWS) if (ROWS == 1 || threadIdx.y == team) sync_some(1 + team, TEAM);
     }
     ++turn;
     return parts;
