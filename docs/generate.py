@@ -1,4 +1,4 @@
-"""Writes docs/ops.md from the registry and the docstrings. A test checks that it is up to date."""
+"""Writes docs/ops.md from the registry and the docstrings, and prints the README's table. A test checks both."""
 
 import inspect
 import re
@@ -36,13 +36,19 @@ def section(name, function, text):
     return f"### {name}\n\n```text\n{name}{inspect.Signature(parameters)}\n```\n\n{markdown(text)}\n"
 
 
+def support():
+    """The README's table: a row for each family, and for each set of backends within it."""
+    rows = {}
+    for op in map(catalog.find, opreg.ops.__all__):
+        marks = tuple("yes" if op.has_kernel(backend) else "no" for backend in catalog.BUILT_IN)
+        rows.setdefault((op.family, marks), []).append(f"[`{op.name}`](docs/ops.md#{op.name})")
+    lines = [f"| {', '.join(names)} | {' | '.join(marks)} |" for (_, marks), names in sorted(rows.items())]
+    return "\n".join([f"| Op | {' | '.join(catalog.BUILT_IN)} |", "|---" * (1 + len(catalog.BUILT_IN)) + "|", *lines])
+
+
 def page():
     ops = [catalog.find(name) for name in opreg.ops.__all__]
-    table = [f"| op | {' | '.join(catalog.BUILT_IN)} |", "|---" * (1 + len(catalog.BUILT_IN)) + "|"]
-    for op in ops:
-        marks = ["yes" if op.has_kernel(backend) else "no" for backend in catalog.BUILT_IN]
-        table.append(f"| [`{op.name}`](#{op.name}) | {' | '.join(marks)} |")
-    parts = [INTRODUCTION, "\n".join(table) + "\n"]
+    parts = [INTRODUCTION]
     for family in sorted({op.family for op in ops}):
         parts.append(f"## {family.title()}\n\n{markdown(sys.modules[f'opreg.ops.{family}'].__doc__)}\n")
         parts += [section(op.name, op.function, op.function.__doc__) for op in ops if op.family == family]
@@ -53,3 +59,4 @@ def page():
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    print(support())

@@ -10,7 +10,7 @@ from opreg.registry import Op, define, get_op, list_ops
 from opreg.tools.trace import Trace, trace
 from opreg.tools.verify import verify
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "Accelerator",

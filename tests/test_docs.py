@@ -11,6 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_op_reference_is_up_to_date():
     generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
     assert generator["page"]() == generator["PAGE"].read_text(encoding="utf-8"), "run python docs/generate.py"
+    assert generator["support"]() in PAGES[0].read_text(encoding="utf-8"), "copy the table that it prints"
 
 
 def code_of(page):
@@ -19,6 +20,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, python):
+    if "transformers" in code_of(page):
+        pytest.importorskip("transformers")
     assert python(code_of(page) + "\nprint('done')").endswith("done\n")
 
 

@@ -279,6 +279,13 @@ def test_lookalikes_are_left_alone():
     assert report.swapped == {} and set(report.left) == {"", "0", "1", "2", "3", "4"}
 
 
+def test_the_input_keeps_its_name(build, device):
+    norm, x = build().model.norm, torch.randn(2, 32, device=device)
+    expected = norm(hidden_states=x)
+    assert opreg.patch(norm).swapped == {"": "rms_norm"}
+    assert_same(norm(hidden_states=x), expected)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, but got str"):
         opreg.patch("meta-llama/Llama-3.2-1B")

@@ -4,6 +4,7 @@ Generation is bound by the host, so each forward reads `_parameters` and `_modul
 cost as much as the op's own dispatch.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,14 @@ def _matches(module: nn.Module, swap: Swap, parts: Callable[..., dict[str, Any]]
     return all(probe.agree(run(ours, training), run(theirs, training), *inputs) for training in (False, True))
 
 
+def _like(original: Any, forward: Any) -> dict[str, Any]:
+    """A caller may pass the input by the name that the original gives it."""
+    name, names = list(inspect.signature(original.forward).parameters)[1], forward.__code__.co_varnames
+    if name not in names:
+        forward.__code__ = forward.__code__.replace(co_varnames=(names[0], name, *names[2:]))
+    return {"forward": forward}
+
+
 @kind
 def norm(original: Any, op: str, eps: str, offset: float, widens: bool, narrows: bool) -> dict[str, Any]:
     """The last two say whether the result takes the dtype of a wider weight, and of a narrower one."""
@@ -42,7 +51,7 @@ def norm(original: Any, op: str, eps: str, offset: float, widens: bool, narrows:
             return y.to(weight.dtype)
         return y
 
-    return {"forward": forward}
+    return _like(original, forward)
 
 
 def find_norm(module: nn.Module) -> Swap | str | None:
@@ -86,7 +95,7 @@ def gated_mlp(original: Any, op: str, packed: bool, act: str, act_class: str, ta
             return gated_linear(gate, up, down.weight, op, approximate)
         return down(gated(gate, up, **options))
 
-    return {"forward": forward}
+    return _like(original, forward)
 
 
 def _repays_recomputing(gate: Tensor, down: Any) -> bool:
@@ -138,10 +147,10 @@ class _Bare(nn.Module):
 def gelu(original: Any, op: str) -> dict[str, Any]:
     function = getattr(ops, op)
 
-    def forward(self: Any, input: Tensor) -> Tensor:
-        return function(input)
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return function(x)
 
-    return {"forward": forward}
+    return _like(original, forward)
 
 
 def find_gelu(module: nn.Module) -> Swap | str | None:

@@ -32,6 +32,7 @@ def _next_token_loss(
 
 def causal_lm_loss(logits: Tensor, labels: Any, vocab_size: int, *args: Any, **options: Any) -> Tensor:
     """A `loss_function` for transformers."""
+    logits = logits if logits.shape[-1] == vocab_size else logits.reshape(-1, vocab_size)
     return _next_token_loss(
         partial(ops.cross_entropy, logits), logits.device, logits.shape[:-1], labels, *args, **options
     )

@@ -47,10 +47,7 @@ struct Ring {
   Stage& when_empty(u32 turn) { return empty[turn % STAGES].wait(turn / STAGES - 1), stages[turn % STAGES]; }
   void fill(u32 turn) { full[turn % STAGES].arrive_after_copies(), full[turn % STAGES].arrive(); }
   const Stage& when_full(u32 turn) { return full[turn % STAGES].wait(turn / STAGES), stages[turn % STAGES]; }
-  void release(u32 turn) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty[turn % STAGES].arrive();
-  }
+  void release(u32 turn) { empty[turn % STAGES].arrive(); }
 };
 
 // One crew's share of the work. The matrices of a round are `batch` and the next AT_ONCE - 1, if those come before `end`.
@@ -134,7 +131,7 @@ struct Rows {
   float* statistic(int line, int h) const {
     return args.matrix<float>(STATISTICS, place) + (line * args.step(STATISTICS) + top + first_row() + 8 * h);
   }
-  // By way of shared memory: straight from the registers, each store would fill half a sector, and cost a tenth of the time.
+  // By way of shared memory: straight from the registers, each store would fill only half a sector.
   void store(Operand operand, const Held& rows, Tile& scratch) const {
     constexpr int TOGETHER = 32 / Tile::CHUNKS;
     const int first = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / Tile::CHUNKS, chunk = threadIdx.x % Tile::CHUNKS;
@@ -192,7 +189,7 @@ template <class Pass, class Own, class Compute> void go_through_matrices(const A
   Memory& memory = dynamic_shared<Memory>();
   if (threadIdx.x < RINGS * STAGES) {
     Ring& ring = memory.rings[threadIdx.x / STAGES];
-    ring.full[threadIdx.x % STAGES].open(2 * 128 / RINGS), ring.empty[threadIdx.x % STAGES].open(8);
+    ring.full[threadIdx.x % STAGES].open(2 * 128 / RINGS), ring.empty[threadIdx.x % STAGES].open(256);
   }
   __syncthreads();
   await_inputs();
