@@ -228,9 +228,9 @@ def _bias_gradient(
 
 @triton.jit
 def _as(numbers: tl.tuple, TYPE: constexpr) -> tl.tuple:
-    result = ()  # type: Any
+    result = ()
     for i in tl.static_range(len(numbers)):
-        result = result + (tl.cast(numbers[i], TYPE),)  # noqa: RUF005
+        result = result + (tl.cast(numbers[i], TYPE),)  # type: ignore[assignment]  # noqa: RUF005
     return result
 
 
@@ -247,9 +247,9 @@ def attention_pass(
     T: constexpr = q.dtype.element_ty
     INDEX: constexpr = tl.int32 if NARROW else tl.int64
     LENGTH: constexpr = len(shape) + 1
-    walks = ()  # type: Any
+    walks = ()
     for i in tl.static_range(OPERANDS):
-        walks = walks + (_as(strides[i * LENGTH : (i + 1) * LENGTH], INDEX),)  # noqa: RUF005
+        walks = walks + (_as(strides[i * LENGTH : (i + 1) * LENGTH], INDEX),)  # type: ignore[assignment]  # noqa: RUF005
     shape, sizes, members, parts = (
         _as(shape, INDEX),
         _as(sizes, tl.int32),
