@@ -4,8 +4,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 kernels='^(attention_|column_sums|copy_bias|logit_gradients|matmul|norm|pointwise|rotary|row_losses|softmax_|sum_columns|total_loss)'
-# linear_cross_entropy has no kernels of its own, and racecheck aborts in its torch reference.
-tests='(values or -writes- or views or strided_gradients or empty or any_layout) and not torch and not linear_'
+tests='(values or -writes- or views or strided_gradients or empty or any_layout) and not torch'
+# racecheck aborts inside cuBLAS's half-precision kernels, which these cells use as their reference.
+[ "$1" = memcheck ] || tests+=' and not linear_ and not (matmul and (float16 or any_layout))'
 # With torch's caching allocator, a stray access would land in memory that the process owns.
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --target-processes all --error-exitcode 1 \
   --kernel-name "regex=$kernels" python -m pytest tests/test_matrix.py tests/test_properties.py -k "$tests" "${@:2}"

@@ -53,17 +53,11 @@ def call_of(name: str, make: Make, tokens: int, width: int, count: int, view: Vi
         return {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}
     if name == "matmul":
         return {"a": rows(count, tokens, width), "b": rows(count, width, tokens)}
-    if name == "cross_entropy":
-        return {"logits": rows(), "labels": make.integers(width, tokens)}
-    if name == "linear_cross_entropy":
-        # A sum, because the plain formula would lose the gradient of a mean below float16's range.
-        weight = normal(width, 8 * count) / (4 * (8 * count) ** 0.5)
-        return {
-            "x": rows(tokens, 8 * count),
-            "weight": weight,
-            "labels": make.integers(width, tokens),
-            "reduction": "sum",
-        }
+    if op.family == "loss":  # a sum, because the gradient of a long mean would be below float16's range
+        shared = {"labels": make.integers(width, tokens), "reduction": "sum"}
+        if name == "cross_entropy":
+            return {"logits": rows(), **shared}
+        return {"x": rows(tokens, 8 * count), "weight": normal(width, 8 * count) / (4 * (8 * count) ** 0.5), **shared}
     if name == "softmax":
         return {"x": rows(spread=0.25)}
     if name.endswith("_and_mul"):

@@ -17,7 +17,7 @@ from opreg.dispatch.call import find_tensors, replace
 # that is two roundings. The second term allows for cancellation, and shrinks with the output, so that a softmax's
 # small values get no free pass.
 TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17, torch.float64: 2**-40}
-NOISE_ALLOWANCE = 8
+NOISE_ALLOWANCE = 3
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -42,17 +42,18 @@ def _excess(got: Tensor, wanted: Tensor, tolerance: float, noise: Tensor | float
     return (error / allowed).nan_to_num(torch.inf, torch.inf).masked_fill(excused, 0)
 
 
-def _exact(args: Sequence[Any], jitter: bool) -> list[Any]:
-    """The arguments in float64, perhaps with each element moved by a rounding of its own dtype."""
+def _exact(args: Sequence[Any], seed: int | None) -> list[Any]:
+    """The arguments in float64. With a seed, each element moves by about a rounding, or by a few of float32's."""
     paths, tensors = find_tensors(args)
 
     def widened(x: Tensor) -> Tensor:
-        if not jitter:
+        if seed is None:
             return x.double()
-        generator = torch.Generator(x.device).manual_seed(0)
-        offsets = torch.rand(x.shape, generator=generator, dtype=torch.float64, device=x.device) - 0.5
-        return x.double() * (1 + offsets * torch.finfo(x.dtype).eps)
+        draws = torch.rand(x.shape, generator=generator, dtype=torch.float64, device=x.device) - 0.5
+        rounding = torch.finfo(x.dtype).eps * (0.5 if x.element_size() == 2 else 4)
+        return x.double() * (1 + (draws + draws.sign() / 2) * rounding)
 
+    generator = torch.Generator(tensors[0].device).manual_seed(seed or 0)
     return replace(args, paths, [widened(x) if x.is_floating_point() else x for x in tensors])
 
 
@@ -74,8 +75,8 @@ def disagreement(actual: Sequence[Any], expect: Callable[..., Sequence[Any]], ar
             tolerance = max(TOLERANCE.get(x.dtype, 0) for x in (got, *inputs[:1]))
             if _excess(got, wanted, tolerance, 0, False).max() <= 1:
                 continue
-            truth, nearby = (expect(*_exact(args, jitter))[i].double() for jitter in (False, True))
-            noise = NOISE_ALLOWANCE * (_typical(nearby - truth) + _typical(wanted - truth) / 4)
+            truth, *nearby = (expect(*_exact(args, seed))[i].double() for seed in (None, 1, 2))
+            noise = NOISE_ALLOWANCE * sum(_typical(other - truth) for other in (*nearby, wanted))
             # A kernel may spread a NaN further than the formula does. -inf is an ordinary input, in a mask.
             spreads = any(bool((x.isnan() | x.isposinf()).any()) for x in inputs)
             excess = _excess(got, truth, tolerance, noise, spreads).masked_fill(~wanted.isfinite() & ~got.isfinite(), 0)

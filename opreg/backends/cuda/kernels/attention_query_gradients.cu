@@ -81,8 +81,8 @@ struct QueryGradients {
       commit_products();
       await_products();
       settled(scores), settled(products);
-      if (last && m > 0) round.rings[m - 1].release(turn);
-      if (first == 0 && m == 0 && tile > 0) round.rings[AT_ONCE - 1].release(turn - 1);
+      if (last && m > 0) round.rings[m - 1].release_as_warp(turn);
+      if (first == 0 && m == 0 && tile > 0) round.rings[AT_ONCE - 1].release_as_warp(turn - 1);
       unpark((m + 1) % AT_ONCE);
 
       u32 d_scores[STEP / 4];
@@ -113,7 +113,7 @@ struct QueryGradients {
       for (int tile = 0; tile < round.share.tiles; ++tile) UNROLLED(i, 64 / STEP) step(shifted, tile, i * STEP, bias_sums);
       await_products();
     });
-    round.rings[AT_ONCE - 1].release(round.turn + HELD + round.share.tiles - 1);
+    round.rings[AT_ONCE - 1].release_as_warp(round.turn + HELD + round.share.tiles - 1);
     UNROLLED(m, AT_ONCE) round.matrix(m).store(FIRST_RESULT, dq[m].rounded([&](int, float sum) { return sum * args.scale; }), parked.q[m]);
   }
 };

@@ -48,6 +48,10 @@ struct Ring {
   void fill(u32 turn) { full[turn % STAGES].arrive_after_copies(), full[turn % STAGES].arrive(); }
   const Stage& when_full(u32 turn) { return full[turn % STAGES].wait(turn / STAGES), stages[turn % STAGES]; }
   void release(u32 turn) { empty[turn % STAGES].arrive(); }
+  // For a stage that only wgmma has read, which ends for a whole warp at once.
+  void release_as_warp(u32 turn) {
+    if (threadIdx.x % 32 == 0) empty[turn % STAGES].arrive(32);
+  }
 };
 
 // One crew's share of the work. The matrices of a round are `batch` and the next AT_ONCE - 1, if those come before `end`.
