@@ -21,7 +21,6 @@ BARS = {
     "Layer norm, training": ("layer_norm", "width 4096", "training", 2048),
     "Softmax with mask and bias, training": ("softmax", "mask and pair bias, width 256", "training", 2048),
     "Attention with pair bias, training": ("attention", "4 heads of 32", "training", 512),
-    "Cross-entropy, training": ("cross_entropy", "128256", "training", 2048),
 }
 OWN = ("opreg", "opreg+compile", "cuda", "triton", "torch")
 

@@ -1,14 +1,19 @@
 """A backend-dispatch op registry for PyTorch: one call, the fastest correct kernel for this machine."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from opreg import nn, ops, sharding
 from opreg.accelerator import Accelerator, get_accelerator
 from opreg.contract import Gradient
 from opreg.errors import FallbackWarning, MismatchError, ProfileWarning, UnsupportedError
-from opreg.patching import PatchReport, patch, unpatch
 from opreg.preference import use_backend
 from opreg.registry import Op, define, get_op, list_ops
 from opreg.tools.trace import Trace, trace
 from opreg.tools.verify import verify
+
+if TYPE_CHECKING:
+    from opreg.patching import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -35,3 +40,9 @@ __all__ = [
     "use_backend",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'opreg' has no attribute {name!r}")
+    return getattr(import_module("opreg.patching"), name)  # most programs never need it

@@ -78,12 +78,14 @@ class Indices(NamedTuple):
     exempt: int | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Form:
     """A checked call in canonical form. Each family of ops extends it with what its kernels need.
 
     `outputs` has an entry for each result: a `Blank` for a new tensor, the argument itself for one that
     `inplace=` or `out=` writes, None for one that is absent. A single result is returned bare.
+
+    Forms do without `__eq__` and `__repr__`, which would add milliseconds to the import.
     """
 
     outputs: tuple[Any, ...]

@@ -16,7 +16,7 @@ Operand = tuple[Tensor | Blank | None, int]
 _ABSENT = (None, 0)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Pointwise(Form):
     formula: str
     activation: str

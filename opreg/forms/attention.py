@@ -15,7 +15,7 @@ from opreg.forms.softmax import as_list, check_mask_and_bias
 FEWEST_SHARING = 4
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Attention(Form):
     """A forward or, if it has `grad`, a backward, whose `outputs` are for q, k, v and two biases."""
 

@@ -23,7 +23,7 @@ class Options(NamedTuple):
     softcap: float | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Loss(Form):
     labels: Tensor
     classes: int
@@ -36,7 +36,7 @@ class Loss(Form):
         )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CrossEntropy(Loss):
     """A forward or, if it has `grad`, a backward."""
 

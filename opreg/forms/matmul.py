@@ -45,7 +45,7 @@ class Matrices(NamedTuple):
         return self.batches.index_dtype(max(reach, self.batches.count * self.m * self.n, self.k))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Matmul(Form):
     a: Tensor
     b: Tensor

@@ -10,7 +10,7 @@ from opreg.contract import Blank, Expect, Form, like
 from opreg.forms.rows import Rows, fold
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Normed(Form):
     x: Tensor  # in a backward, what was normed: with a residual, the sum
     weight: Tensor | None
@@ -23,7 +23,7 @@ class _Normed(Form):
         return 1 / max(self.x.shape[-1], 1), self.eps, self.weight_offset
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Norm(_Normed):
     """`outputs` has the normed rows and, if there is a residual, the sum."""
 
@@ -37,7 +37,7 @@ class Norm(_Normed):
         return fold(self.x.shape, self.order, [(tensor, 0) for tensor in tensors])
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class NormBackward(_Normed):
     """`outputs` has the gradients of x, of a residual of another dtype, of the weight and of the bias."""
 

@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
         return (values[0], values[2], values[1], values[3]) if self.heads_first else values
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rotation(Form):
     inputs: tuple[Tensor, ...]  # x, or q and k
     cos: Tensor

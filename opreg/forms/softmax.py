@@ -41,7 +41,7 @@ def check_mask_and_bias(expect: Expect, scores: Sequence[int], mask: Any, bias: 
         expect.broadcasts("bias", term, "the scores", scores)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Softmax(Form):
     x: Tensor
     mask: Tensor | None
@@ -60,7 +60,7 @@ class Softmax(Form):
         return fold(self.x.shape, self.outputs[0].order, [(tensor, 0) for tensor in tensors])
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SoftmaxBackward(Form):
     """`outputs` has dx, and the scores' gradient summed to a bias's shape, which has y's rank and width."""
 
