@@ -70,27 +70,31 @@ def run(call: Call, enter: Callable[[str, tuple[Any, ...]], Any]) -> Any:
         return as_result([result for name, args in split.calls for result in as_tuple(enter(name, args))])
 
     mesh = _common_mesh(call)
-    whole = [Replicate()] * mesh.ndim
-    # A plain tensor stands for the same value on every rank.
-    tensors: list[Any] = [t if is_dtensor(t) else DTensor.from_local(t, mesh, whole) for t in call.tensors]
-    lead = tensors[0]
+    tensors: list[Any] = call.tensors
+    whole, lead = [Replicate()] * mesh.ndim, tensors[0]
     # For each dimension of the mesh, the label that it divides, or None.
     divides: list[int | None] = [None] * mesh.ndim
     for tensor, labels in zip(tensors, split.inputs):
-        for i, placement in enumerate(tensor.placements):
+        for i, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
             if divides[i] is None and type(placement) is Shard:
                 divides[i] = labels[placement.dim]
 
     def placements(labels: Labels, elsewhere: Any) -> list[Any]:
         return [Replicate() if d is None else Shard(labels.index(d)) if d in labels else elsewhere for d in divides]
 
-    shards = []
-    for tensor, labels in zip(tensors, split.inputs):
+    def shard(tensor: Any, labels: Labels) -> Tensor:
         wanted = placements(labels, Replicate())
+        if not is_dtensor(tensor):  # it stands for the same value on every rank
+            if wanted == whole and not tensor.requires_grad:
+                return tensor
+            tensor = DTensor.from_local(tensor, mesh, whole)
         if list(tensor.placements) != wanted:
             tensor = tensor.redistribute(mesh, wanted)
         # A rank that sees all of a tensor and only part of the work has only part of its gradient.
-        shards.append(tensor.to_local(grad_placements=placements(labels, Partial())))
+        return tensor.to_local(grad_placements=placements(labels, Partial()))
+
+    with torch.set_grad_enabled(call.recording):  # each step above is an autograd function, which is slow
+        shards = list(map(shard, tensors, split.inputs))
     args: Sequence[Any] = replace(call.args, call.paths, shards)
     if split.localize is not None:
         args = split.localize(list(args), _starts(lead.shape, divides, mesh))

@@ -171,6 +171,8 @@ def linear_cross_entropy(
 
 
 def _in_chunks(backend: str) -> InChunks:
+    if backend == "torch":
+        return InChunks(fallback.without_statistics, fallback.gradients_into, OPS[scaled.name].fallback)
     request = str(Request((backend,), "ignore"))
     return InChunks(
         *[OPS[op.name].entry(request) for op in (cross_entropy_for_training, cross_entropy_backward, scaled)]

@@ -58,6 +58,17 @@ def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, options
     return cast(slopes * factors, logits.dtype)
 
 
+def without_statistics(logits: Tensor, labels: Tensor, *options: Any) -> Any:
+    """With the next, the two steps for a chunk. The backward here reads no statistics, so none are worked out."""
+    return cross_entropy(logits, labels, Options(*options)), None, None
+
+
+def gradients_into(
+    grad: Tensor, statistics: None, count: None, out: Tensor, logits: Tensor, labels: Tensor, *options: Any
+) -> None:
+    out.copy_(cross_entropy_backward(grad, widen(logits), labels, Options(*options)))
+
+
 def logits_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, None if bias is None else cast(bias, x.dtype))
 
