@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+import torch
+
 from opreg import catalog
 from opreg.catalog import OPS, Definition, Kernel, Planner
 from opreg.contract import Form, Gradient
@@ -102,7 +104,8 @@ def _check_definition(op: Definition) -> None:
 
 def get_op(name: str, backend: str | None = None) -> Op[..., Any]:
     """The op called `name`. With `backend`, calls run on that backend or raise `UnsupportedError`."""
-    if backend is None and name in OPS:
+    # Dynamo copies `OPS` when it first reads it, so it must not do that before a plugin has added to it.
+    if backend is None and not torch.compiler.is_dynamo_compiling() and name in OPS:
         return OPS[name].entries[None]
     name, request = _intern(name, backend)
     return OPS[name].entries[request]
@@ -110,6 +113,7 @@ def get_op(name: str, backend: str | None = None) -> Op[..., Any]:
 
 @constant_when_traced
 def _intern(name: str, backend: str | None) -> tuple[str, str | None]:
+    catalog.load_plugins()
     op, request = catalog.find(name), None
     if backend is not None:
         automatic = catalog.tidy("backend", backend) in ("", AUTO)

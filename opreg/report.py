@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 import opreg
-from opreg import catalog
+from opreg import catalog, preference
 from opreg.accelerator import get_accelerator
+from opreg.tools import profile
 
 
 def machine() -> dict[str, str]:
@@ -41,4 +42,7 @@ def run() -> int:
     for plugin in catalog.load_plugins():
         state = f"broken: {plugin.failure}" if plugin.failure else "loaded"
         console.print(f"plugin {plugin.name} ({plugin.target}) is {state}", soft_wrap=True)
+    if path := preference.variable("OPREG_PROFILE").strip():
+        tuned = profile.load(path)
+        console.print(f"profile {path} has {len(tuned.choices)} choices for {tuned.device}", soft_wrap=True)
     return 0

@@ -41,6 +41,17 @@ def test_one_import_gives_an_outside_project_the_matrix(installed, python, tmp_p
     assert "5 passed" in output
 
 
+@pytest.mark.xdist_group("plugin")
+def test_a_plugin_can_load_while_dynamo_traces(installed, python):
+    code = """
+        import torch, opreg
+        def both(x):
+            return opreg.get_op("squared_relu")(opreg.ops.rms_norm(opreg.get_op("softmax")(x)))
+        print(torch.compile(both, fullgraph=True, backend="eager")(torch.ones(2)).round().tolist())
+    """
+    assert python(code, PYTHONPATH=str(installed)).strip() == "[1.0, 1.0]"
+
+
 def test_a_broken_plugin_breaks_nothing_else(python, tmp_path):
     (tmp_path / "some-1.dist-info").mkdir()
     (tmp_path / "some-1.dist-info" / "METADATA").write_text("Name: some\nVersion: 1\n")

@@ -95,6 +95,11 @@ def test_a_damaged_profile_is_refused(old, new, message, mine, use):
         ops.gelu_new(torch.ones(3))
 
 
+def test_report_shows_the_profile(mine, use, capsys):
+    use()
+    assert main(["report"]) == 0 and "has 2 choices for CPU" in capsys.readouterr().out
+
+
 def test_a_missing_profile_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("OPREG_PROFILE", str(tmp_path / "none.json"))
     with pytest.raises(ValueError, match=r"none\.json cannot be used.*No such file"):
