@@ -1,6 +1,7 @@
 """`opreg.patch`, on tiny random models."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -247,6 +248,32 @@ def test_hooks_and_replacements_keep_working(build, ids):
         changed.model.layers[1].mlp.act_fn = nn.ReLU()
         changed.loss_function = lambda logits, **other: logits.square().mean()
     assert_same(step(model, ids), step(stock, ids))
+
+
+def test_a_decorated_attention_keeps_its_decorators(build, ids):
+    model, calls = build(), []
+    first, second = (layer.self_attn for layer in model.model.layers)
+    stock = type(first)
+
+    def counted(forward):
+        @functools.wraps(forward)
+        def wrapper(*args, **kwargs):
+            calls.append(1)
+            return forward(*args, **kwargs)
+
+        return wrapper
+
+    @functools.wraps(stock.forward)
+    def opaque(*args, forward=stock.forward, **kwargs):
+        return forward(*args, **kwargs)
+
+    first.__class__ = type("Counted", (stock,), {"forward": counted(counted(stock.forward))})
+    second.__class__ = type("Opaque", (stock,), {"forward": opaque})
+    assert "has a decorator" in opreg.patch(model).left["model.layers.1.self_attn"]
+    assert ops_run(model, ids) == SWIGLU and len(calls) == 2
+    assert_same(step(model, ids), step(build(), ids))
+    opreg.unpatch(model)
+    assert ops_run(model, ids) == set()
 
 
 class ClampedMLP(nn.Module):

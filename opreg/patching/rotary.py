@@ -1,13 +1,15 @@
 """The swap for rotary embedding.
 
 An attention's forward calls a function of its modeling file, which all models of the family share. So the subclass gets
-the same compiled code with that one name changed, and the new name is added to the file's globals.
+the same compiled code with that one name changed, under the same decorators, and the new name is added to the file's
+globals.
 """
 
 import dis
+import inspect
 from collections.abc import Callable
 from functools import cache, update_wrapper
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,13 +33,34 @@ def _replacement(theirs: Callable[..., Any], interleaved: bool, channels_each: i
 @kind
 def rotary(original: Any, op: str, interleaved: bool, channels_each: int) -> dict[str, Any]:
     """A table's entry serves `channels_each` channels."""
-    forward, name = original.forward, f"_opreg_rotary_{int(interleaved)}_{channels_each}"
-    scope = forward.__globals__
+    name, scope = f"_opreg_rotary_{int(interleaved)}_{channels_each}", inspect.unwrap(original.forward).__globals__
     scope.setdefault(name, _replacement(scope[NAME], interleaved, channels_each))
-    code = forward.__code__.replace(co_names=tuple(name if old == NAME else old for old in forward.__code__.co_names))
-    copy = FunctionType(code, scope, forward.__name__, forward.__defaults__, forward.__closure__)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return {"forward": update_wrapper(copy, forward)}
+    return {"forward": _calling(name, original.forward)}
+
+
+def _calling(name: str, function: Any) -> Any:
+    """A copy of `function` that calls the global `name` in place of NAME, or whose wrapped function does."""
+    code, closure = function.__code__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        changed = CellType(_calling(name, inner))
+        closure = tuple(changed if _holds(cell, inner) else cell for cell in closure)
+    else:
+        code = code.replace(co_names=tuple(name if old == NAME else old for old in code.co_names))
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(copy, function)
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    return cell != CellType() and cell.cell_contents is value  # an empty cell has no contents to read
+
+
+def _can_be_copied(function: Any) -> bool:
+    """Whether each decorator is a plain closure over the function that it wraps."""
+    inner = getattr(function, "__wrapped__", None)
+    return isinstance(function, FunctionType) and (
+        inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and _can_be_copied(inner))
+    )
 
 
 @cache
@@ -46,9 +69,11 @@ def _calls_global(code: Any) -> bool:
 
 
 def find(module: nn.Module) -> Swap | str | None:
-    forward: Any = type(module).forward
+    forward = inspect.unwrap(type(module).forward)
     if not (isinstance(forward, FunctionType) and _calls_global(forward.__code__)):
         return None
+    if not _can_be_copied(type(module).forward):
+        return "its forward has a decorator that is not a plain closure"
     theirs = forward.__globals__[NAME]
     for channels_each in (1, 2):
         q, k = probe.normal(2, 3, 5, 16), probe.normal(2, 1, 5, 16)
