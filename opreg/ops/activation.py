@@ -259,3 +259,15 @@ def _not_for_blocks(call: Call) -> str | None:
 
 
 bias_act.register("torch")(Planner(lambda call: fallback.activated_in_blocks, _not_for_blocks, fills_outputs=False))
+
+
+def _not_in_place(call: Call) -> str | None:
+    fits = call.device.type == "cpu" and call.argument("bias") is None
+    return None if fits and not call.recording else "tuned for inference on CPUs"
+
+
+_in_place = Planner(
+    lambda call: partial(fallback.gated_in_place, call.form.activation), _not_in_place, fills_outputs=False
+)
+for _op in (silu_and_mul, sigmoid_and_mul, gelu_and_mul):
+    _op.register("torch")(_in_place)

@@ -76,6 +76,12 @@ def gated(activation: str, x: Tensor, up: Tensor | None, bias: Tensor | None) ->
     return cast(cast(ACTIVATIONS[activation].value(gate), x.dtype) * up, x.dtype)
 
 
+def gated_in_place(activation: str, x: Tensor, up: Tensor | None, *options: Any) -> Tensor:
+    """`gated` without a bias or autograd, where the product can overwrite the activation."""
+    gate, factor = _halves(x, up)
+    return ACTIVATIONS[activation].value(gate).mul_(factor)
+
+
 def gated_backward(
     grad: Tensor, x: Tensor, up: Any, bias: Any, activation: str, bias_needs_grad: bool, redo: bool
 ) -> Any:

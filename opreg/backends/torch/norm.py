@@ -7,13 +7,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import cast, sum_rows, widen
+from opreg.catalog import Planner, Run
+from opreg.dispatch.call import Call
 from opreg.forms.norm import NormBackward
+
+# `vector_norm` adds in a plain loop, which loses digits on wider rows.
+WIDEST_IN_ONE_PASS = 1 << 14
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     if weight is None or (weight.dtype == x.dtype and weight_offset == 0):
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     return F.rms_norm(widen(x), x.shape[-1:], widen(weight, x) + weight_offset, eps)
+
+
+def _rms_norm_in_place(call: Call) -> Run:
+    """On a CPU the builtin makes a new tensor at each step, the squares included. This scales a single one."""
+    form = call.form
+    eps, share = torch.tensor(form.eps, dtype=widen(form.x).dtype, device="cpu"), 1 / form.x.shape[-1]
+
+    def run(x: Tensor, weight: Tensor | None, _: float, weight_offset: float) -> Tensor:
+        wide = widen(x)
+        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        scale = torch.addcmul(eps, length, length, value=share).rsqrt_()
+        y = x * scale if wide is x else wide.mul_(scale)
+        if weight is not None:
+            y.mul_(widen(weight, x) + weight_offset if weight_offset else weight)
+        return cast(y, x.dtype)
+
+    return run
+
+
+def _not_in_place(call: Call) -> str | None:
+    x = call.form.x
+    fits = x.is_cpu and 0 < x.shape[-1] <= WIDEST_IN_ONE_PASS and x.stride(-1) == 1
+    return None if fits and not call.recording else "tuned for inference on CPUs"
+
+
+rms_norm_on_cpu = Planner(_rms_norm_in_place, _not_in_place, fills_outputs=False)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
