@@ -71,8 +71,8 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weig
     Gemma has `weight_offset=1`. Without a weight, the factor is 1.
 
     Example:
-        >>> opreg.ops.rms_norm(torch.tensor([[3.0, -3.0]]), torch.tensor([1.0, 2.0]))
-        tensor([[ 1.0000, -2.0000]])
+        >>> opreg.ops.rms_norm(torch.tensor([[3.0, -3.0]]), torch.tensor([1.0, 2.5]))
+        tensor([[ 1.0000, -2.5000]])
     """
     return cast(fallback.rms_norm(x, weight, eps, weight_offset), x.dtype)
 
