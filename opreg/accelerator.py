@@ -157,3 +157,8 @@ def get_accelerator(device: torch.device | str | int | None = None) -> Accelerat
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     return _accelerator_of(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` now goes into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

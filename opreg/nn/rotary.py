@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg import torch_private
+from opreg.accelerator import is_capturing
 from opreg.contract import Expect
 from opreg.errors import unknown
 from opreg.ops.rotary import rotary_emb_qk
@@ -124,7 +125,7 @@ class RotaryEmbedding(torch.nn.Module):
         kept = self._tables.get(device)
         if kept and rows <= kept[-1][0].shape[0]:
             return kept[-1]
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             return None  # a table made now would be filled only on replay
         rows = max(self.max_positions or SMALLEST_TABLE, 2 * kept[-1][0].shape[0] if kept else 0, rows)
         with torch.inference_mode(False):  # autograd may want to save it later

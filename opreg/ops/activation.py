@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opreg import sharding
-from opreg.backends.torch import BLOCK
+from opreg.backends.torch import BLOCK, for_cpu_inference
 from opreg.backends.torch import activation as fallback
 from opreg.catalog import Planner
 from opreg.contract import Expect, Gradient
@@ -252,22 +252,14 @@ _plain_gelu = Planner(lambda call: partial(fallback.plain_gelu, call.op.name), f
 gelu_new.register("torch")(_plain_gelu)
 gelu_fast.register("torch")(_plain_gelu)
 
+_in_blocks = for_cpu_inference(
+    lambda call: fallback.activated_in_blocks,
+    lambda call: call.argument("bias") is not None and call.tensors[0].numel() > BLOCK,
+)
+bias_act.register("torch")(_in_blocks)
 
-def _not_for_blocks(call: Call) -> str | None:
-    fits = call.device.type == "cpu" and call.argument("bias") is not None and call.tensors[0].numel() > BLOCK
-    return None if fits and not call.recording else "tuned for large calls on CPUs"
-
-
-bias_act.register("torch")(Planner(lambda call: fallback.activated_in_blocks, _not_for_blocks, fills_outputs=False))
-
-
-def _not_in_place(call: Call) -> str | None:
-    fits = call.device.type == "cpu" and call.argument("bias") is None
-    return None if fits and not call.recording else "tuned for inference on CPUs"
-
-
-_in_place = Planner(
-    lambda call: partial(fallback.gated_in_place, call.form.activation), _not_in_place, fills_outputs=False
+_in_place = for_cpu_inference(
+    lambda call: partial(fallback.gated_in_place, call.form.activation), lambda call: call.argument("bias") is None
 )
 for _op in (silu_and_mul, sigmoid_and_mul, gelu_and_mul):
     _op.register("torch")(_in_place)

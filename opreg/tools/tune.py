@@ -19,10 +19,10 @@ from rich.table import Table
 from torch import Tensor
 
 from opreg import catalog
-from opreg.accelerator import get_accelerator, triton_interprets
+from opreg.accelerator import get_accelerator, is_capturing, triton_interprets
 from opreg.bench.timing import Work, wall_times
 from opreg.catalog import BUILT_IN, Definition
-from opreg.dispatch.call import Call, as_tuple, replace
+from opreg.dispatch.call import Call, as_tuple, picker, replace
 from opreg.errors import UnsupportedError
 from opreg.preference import AUTO
 from opreg.registry import get_op
@@ -73,9 +73,8 @@ class _Example:
     calls: int = 0
 
     def work(self, backend: str) -> Work:
-        outlines = [self.args[path[0]][path[1]] if len(path) > 1 else self.args[path[0]] for path in self.paths]
         torch.manual_seed(0)
-        tensors = [outline.make(self.device) for outline in outlines]
+        tensors = [outline.make(self.device) for outline in picker(self.paths)(self.args)]
         args, leaves = replace(self.args, self.paths, tensors), [x for x in tensors if x.requires_grad]
         if leaves and "inplace" in self.op.parameters:
             args[self.op.parameters.index("inplace")] = False  # autograd would copy anyway
@@ -101,8 +100,7 @@ class _Collector:
         kind, size = profile.kind_of(call), call.tensors[0].numel().bit_length()
         layout = tuple((path, x.dtype, x.is_contiguous()) for path, x in zip(call.paths, call.tensors))
         key = kind, call.device, call.recording, size, layout, *[x for x in args if isinstance(x, (bool, str))]
-        capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if key not in self.examples and len(self.examples) < MOST_EXAMPLES and not capturing:
+        if key not in self.examples and len(self.examples) < MOST_EXAMPLES and not is_capturing(call.device):
             outlines = replace(args, call.paths, [_Outline.of(x, call.recording) for x in call.tensors])
             self.examples[key] = _Example(call.op, kind, call.device, call.paths, outlines)
         if key in self.examples:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opreg import catalog, preference
+from opreg.accelerator import is_capturing
 from opreg.catalog import Run
 from opreg.dispatch import writes
 from opreg.dispatch.call import Call, as_tuple, find_tensors, replace
@@ -35,10 +36,6 @@ def is_on() -> bool:
     return bool(_blocks) or preference.switch("OPREG_VERIFY", preference.variable("OPREG_VERIFY"))
 
 
-def _capturing(args: Sequence[Any]) -> bool:
-    return find_tensors(args)[1][0].is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _copied(args: Sequence[Any]) -> list[Any]:
     paths, tensors = find_tensors(args)
     return replace(args, paths, [tensor.detach().clone() for tensor in tensors])
@@ -54,7 +51,7 @@ def compare(op: str, backend: str, args: Sequence[Any], actual: Any, expect: Cal
 
 
 def verified(call: Call, backend: str, run: Run) -> Run:
-    op, overwrites = call.op, bool(call.written)
+    op, device, overwrites = call.op, call.device, bool(call.written)
     pure = writes.without_writes(op)
     # What an op keeps for its backward may differ among backends. That backward's own check covers it.
     compared = slice(1 if op.name in catalog.STAND_INS else None)
@@ -63,7 +60,7 @@ def verified(call: Call, backend: str, run: Run) -> Run:
         return as_tuple(op.fallback(*args))[compared]
 
     def checked(*args: Any) -> Any:
-        if _capturing(args):
+        if is_capturing(device):
             return run(*args)
         inputs = _copied(pure(args)) if overwrites else args
         result = run(*args)
@@ -75,7 +72,7 @@ def verified(call: Call, backend: str, run: Run) -> Run:
 
 def with_verified_formula(call: Call, backend: str, run: Run, derive: Callable[..., Any]) -> Run:
     """For `run` that records. `derive` takes the arguments, the saved tensors and the incoming gradients."""
-    name, paths = call.op.name, call.paths
+    name, device, paths = call.op.name, call.device, call.paths
 
     def expect(*args: Any) -> Any:
         tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in find_tensors(args[:-1])[1]]
@@ -83,7 +80,7 @@ def with_verified_formula(call: Call, backend: str, run: Run, derive: Callable[.
 
     def checked(*args: Any) -> Any:
         result = run(*args)
-        if not _capturing(args):
+        if not is_capturing(device):
             inputs = _copied(args)
             outputs: list[Tensor] = list(as_tuple(result))
             zeros = [torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in outputs]

@@ -1,11 +1,13 @@
 """The fallbacks: plain differentiable torch code for any device and floating dtype."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from opreg.catalog import Planner, Run
 from opreg.contract import Blank
+from opreg.dispatch.call import Call
 
 # Elements that a CPU takes at a time, so that each pass after the first finds them in cache.
 BLOCK = 1 << 19
@@ -38,3 +40,12 @@ def blocks(tensors: list[Tensor], dim: int = 0) -> Iterator[list[Tensor]]:
         count = min(step, size - start)
         cut = [t.narrow(axis, start, count) if t.ndim >= -axis and t.shape[axis] == size else t for t in tensors]
         yield from blocks(cut, dim + 1)
+
+
+def for_cpu_inference(prepare: Callable[[Call], Run], fits: Callable[[Call], bool]) -> Planner:
+    """A quicker form of a fallback, which overwrites its temporaries. Other calls take the fallback itself."""
+
+    def declines(call: Call) -> str | None:
+        return None if call.device.type == "cpu" and not call.recording and fits(call) else "tuned for other calls"
+
+    return Planner(prepare, declines, fills_outputs=False)

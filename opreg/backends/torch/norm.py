@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, sum_rows, widen
-from opreg.catalog import Planner, Run
+from opreg.backends.torch import cast, for_cpu_inference, sum_rows, widen
+from opreg.catalog import Run
 from opreg.dispatch.call import Call
 from opreg.forms.norm import NormBackward
 
@@ -38,13 +38,9 @@ def _rms_norm_in_place(call: Call) -> Run:
     return run
 
 
-def _not_in_place(call: Call) -> str | None:
-    x = call.form.x
-    fits = x.is_cpu and 0 < x.shape[-1] <= WIDEST_IN_ONE_PASS and x.stride(-1) == 1
-    return None if fits and not call.recording else "tuned for inference on CPUs"
-
-
-rms_norm_on_cpu = Planner(_rms_norm_in_place, _not_in_place, fills_outputs=False)
+rms_norm_on_cpu = for_cpu_inference(
+    _rms_norm_in_place, lambda call: 0 < call.form.x.shape[-1] <= WIDEST_IN_ONE_PASS and call.form.x.stride(-1) == 1
+)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
