@@ -42,9 +42,9 @@ class Attention(Form):
     def lengths(self) -> tuple[int, int]:
         return self.q.shape[-2], self.k.shape[-2]
 
-    def is_shared(self, bias: Tensor) -> bool:
+    def is_shared(self, bias: Tensor | Blank) -> bool:
         """Whether enough matrices read the bias to repay rearranging it."""
-        return prod(self.q.shape[:-1]) * self.lengths[1] >= FEWEST_SHARING * bias.numel()
+        return prod(self.q.shape[:-1]) * self.lengths[1] >= FEWEST_SHARING * prod(bias.shape)
 
     def batches(self, tensors: Sequence[Any], summed_for: Any = None) -> tuple[Rows, int]:
         """A "row" is one matrix of each tensor, and its step is the stride from token to token.

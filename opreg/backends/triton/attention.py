@@ -1,7 +1,7 @@
 """Schedules the passes of attention_passes.py."""
 
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,18 +18,36 @@ from opreg.forms.attention import Attention, last_step
 from opreg.forms.rows import access_width
 from opreg.ops.attention import attention, attention_backward, attention_for_training, sdpa_is_as_fast
 
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    stages: int  # of the pipeline
+    registers: int | None = None
+    at_once: int = 1  # matrices
+
+
 LARGEST_HEAD = 128
-# For each pass, by the bytes in a head, up to: queries and keys in a tile, pipeline stages and registers. All fit 99 KB
-# of shared memory.
-_Tiles = dict[int, tuple[int, int, int, int | None]]
-_WIDE: _Tiles = {256: (64, 32, 2, None), 512: (32, 32, 1, None)}
-TILES: dict[str, _Tiles] = {
-    "forward": {64: (128, 32, 3, 128), 128: (64, 64, 3, None), **_WIDE},
-    "dq": {128: (64, 32, 3, None), **_WIDE},
-    "dkv": {64: (32, 128, 3, None), 128: (32, 64, 3, None), 256: (32, 64, 2, None), 512: (32, 32, 1, None)},
-    "dbias": {64: (64, 64, 3, 168), 128: (64, 64, 2, None), **_WIDE},
+# For each pass, by the bytes in a head, up to. All fit 99 KB of shared memory.
+_WIDE = {256: Tile(64, 32, 2), 512: Tile(32, 32, 1)}
+TILES = {
+    "forward": {64: Tile(128, 32, 3, 128), 128: Tile(64, 64, 3), **_WIDE},
+    "dq": {128: Tile(64, 32, 3), **_WIDE},
+    "dq and dbias": {64: Tile(64, 32, 2, 128, at_once=2), 128: Tile(64, 32, 2, at_once=2)},
+    "dkv": {64: Tile(32, 128, 3), 128: Tile(32, 64, 3), 256: Tile(32, 64, 2), 512: Tile(32, 32, 1)},
+    "dbias": {64: Tile(64, 64, 3, 168), 128: Tile(64, 64, 2), **_WIDE},
 }
 PROGRAMS_PER_MULTIPROCESSOR = 6  # whole waves, whether two or three fit
+
+
+def _padded_heads(form: Attention) -> tuple[int, int]:
+    return max(ceil_pow2(form.q.shape[-1]), 16), max(ceil_pow2(form.v.shape[-1]), 16)
+
+
+def _tile(form: Attention, name: str) -> Any:
+    """None if the pass has none for heads so large. float32 does without the tensor cores, and takes the smallest."""
+    head_bytes = 512 if form.q.dtype == torch.float32 else 2 * max(_padded_heads(form))
+    return next((tile for most, tile in TILES[name].items() if head_bytes <= most), None)
 
 
 def _run(tensor: Any, walk: tuple[int, ...], transposed: bool) -> int:
@@ -49,15 +67,13 @@ def _launch(
     shared: int = -1,
 ) -> list[Launch]:
     (queries, keys), size, value_size = form.lengths, form.q.shape[-1], form.v.shape[-1]
-    d, dv = max(ceil_pow2(size), 16), max(ceil_pow2(value_size), 16)
-    # float32 does without the tensor cores, and takes the smallest tiles.
-    head_bytes = 512 if form.q.dtype == torch.float32 else 2 * max(d, dv)
-    m, n, stages, registers = next(tile for most, tile in TILES[name].items() if head_bytes <= most)
+    (d, dv), (m, n, stages, registers, at_once) = _padded_heads(form), _tile(form, name)
     m, n = (size // 2 if size == 128 and -length % size >= 64 else size for size, length in ((m, queries), (n, keys)))
     biases = [*biases, None, None][:2]
     tensors = [form.q, form.k, form.v, form.mask, *biases, form.out, form.statistics, form.remainder, form.grad]
     tensors += [delta, *written]
-    rows, members = form.batches(tensors, written[0] if name in ("dkv", "dbias") else None)
+    summed = written[0] if name == "dbias" else written[1]  # the result that several matrices may add to
+    rows, members = form.batches(tensors, summed)
     walks = [(*strides, last_step(tensor)) for tensor, strides in zip(tensors, rows.strides)]
     like_scores = (MASK.value, BIAS0.value, BIAS1.value, FIRST.value if name == "dbias" else None)
     by_row = [i not in like_scores or walk[-2] != 0 for i, walk in enumerate(walks)]
@@ -69,12 +85,11 @@ def _launch(
     reach = (max(queries, keys, d, dv) + 128) * max(sum(walk[-2:]) for walk in walks)
 
     groups, parts, part_size, sums = rows.count // max(members, 1), 1, 0, []
-    blocks = groups * ceil_div(queries, m)
     if name == "dkv":
         blocks = prod(form.k.shape[:-2]) * ceil_div(keys, n)
-    if name == "dbias":
+    elif name == "dbias":
         by_query, part_size = by_row[FIRST.value], prod(written[0].shape)
-        blocks = (blocks if by_query else groups) * ceil_div(keys, n)
+        blocks = groups * (ceil_div(queries, m) if by_query else 1) * ceil_div(keys, n)
         steps = members * (1 if by_query else ceil_div(queries, m))
         parts = min(steps, max(gpu.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR // max(blocks, 1), 1))
         if form.q.numel() == 0 or last_step(written[0]) == 0:
@@ -82,24 +97,21 @@ def _launch(
         if parts != 1:
             tensors[FIRST.value] = Blank((parts, part_size), torch.float32)
             sums = [column_sums(tensors[FIRST.value], written[0], None)]
+    else:
+        blocks = groups * ceil_div(members, at_once) * ceil_div(queries, m)
     constants = {"PASS": name, "READINGS": readings, "CAUSAL": form.causal, "M": m, "N": n, "D": d, "DV": dv}
-    constants["NARROW"] = rows.index_dtype(max(reach, rows.count * queries)) == torch.int32
+    constants |= {"AT_ONCE": at_once, "NARROW": rows.index_dtype(max(reach, rows.count * queries)) == torch.int32}
     shape, sizes = (rows.count, 2, *rows.sizes), (queries, keys, size, value_size)
     integers: Any = (sum(walks, ()), shape, sizes, members, parts, part_size)
-    return [
-        Launch(
-            attention_pass,
-            constants,
-            blocks * parts,
-            4,
-            tensors,
-            integers,
-            (form.scale,),
-            stages=stages,
-            registers=registers,
-        ),
-        *sums,
-    ]
+    launch = Launch(attention_pass, constants, blocks * parts, 4, tensors, integers, (form.scale,))
+    return [launch._replace(stages=stages, registers=registers), *sums]
+
+
+def _joins_dq(form: Attention, d_bias: Blank | None) -> bool:
+    """Whether the pass for dq also adds up this gradient. That saves a pass, and takes atomics."""
+    if d_bias is None or torch.are_deterministic_algorithms_enabled() or _tile(form, "dq and dbias") is None:
+        return False
+    return d_bias.shape[-2:] == form.lengths and min(form.lengths) > 1 and form.is_shared(d_bias)
 
 
 def schedule(form: Attention, gpu: Gpu) -> list[Launch]:
@@ -109,10 +121,18 @@ def schedule(form: Attention, gpu: Gpu) -> list[Launch]:
     dq, dk, dv, *d_biases = form.outputs
     delta = Blank((*form.q.shape[:-2], 1, form.q.shape[-2]), torch.float32)
     flipped, flipping = arranged(form, transposed=True)
-    launches += flipping + _launch(form, "dq", gpu, biases, delta, (dq, None))
-    launches += _launch(form, "dkv", gpu, flipped, delta, (dk, dv))
-    for i, blank in enumerate(d_biases):
-        launches += _launch(form, "dbias", gpu, biases, delta, (blank, None), BIAS0.value + i) if blank else []
+    joined = next((i for i, d_bias in enumerate(d_biases) if _joins_dq(form, d_bias)), None)
+    if joined is None:
+        launches += _launch(form, "dq", gpu, biases, delta, (dq, None))
+    else:
+        sums = d_biases[joined]._replace(dtype=torch.float32)
+        launches.append(column_sums(sums, sums, None, parts=0))  # zeros
+        launches += _launch(form, "dq and dbias", gpu, biases, delta, (dq, sums), BIAS0.value + joined)
+        launches.append(column_sums(sums, d_biases[joined], None, parts=1))  # rounds
+    launches += flipping + _launch(form, "dkv", gpu, flipped, delta, (dk, dv))
+    for i, d_bias in enumerate(d_biases):
+        if d_bias and i != joined:
+            launches += _launch(form, "dbias", gpu, biases, delta, (d_bias, None), BIAS0.value + i)
     return launches
 
 

@@ -12,6 +12,9 @@ from opreg.accelerator import triton_interprets
 INTERPRETED = constexpr(triton_interprets())
 NVIDIA = constexpr(torch.version.hip is None)
 
+LOG2E = constexpr(1.4426950408889634)
+LOWEST = constexpr(-3.4028234663852886e38)
+
 
 @triton.jit
 def exp(x: tensor) -> tensor:

@@ -106,9 +106,10 @@ def sum_columns(
         tl.store(second + column - first_width, narrow(sums, second.dtype.element_ty), live)
 
 
-def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
-    """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
-    parts, columns = partials.shape
+def column_sums(partials: Blank, first: Blank | None, second: Blank | None, parts: int | None = None) -> Launch:
+    """Add up the rows of `partials`, or its first `parts`. Each holds the sums for `first` and then for `second`."""
+    parts = partials.shape[0] if parts is None else parts
+    columns = sum(prod(result.shape) for result in (first, second) if result)
     integers = parts, prod(first.shape) if first else 0, columns
     tall, wide = (128, 32) if parts > 8 else (4, 1024)
     constants = {"PARTS": tall, "COLUMNS": wide}

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
 from opreg.backends.schedule import ceil_div
+from opreg.backends.triton.common import LOWEST
 from opreg.backends.triton.launcher import Launch, register
 from opreg.backends.triton.rows import (
     add_to,
@@ -30,8 +31,6 @@ from opreg.ops.softmax import softmax, softmax_backward
 WIDEST_FORWARD = 32768
 WIDEST_BACKWARD = 16384
 SUM_PROGRAMS_PER_MULTIPROCESSOR = 8
-
-LOWEST = constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
