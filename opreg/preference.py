@@ -120,6 +120,11 @@ def request_for(op: str, preference: str) -> Request:
     return Request(tuple(dict.fromkeys(own + general)) or (AUTO,), "raise" if strict else "warn")
 
 
+def resolve(op: str, request: str | None, preference: str) -> Request:
+    """`request`, if the op was pinned to it, wins over the preference."""
+    return Request.parse(request) if request else request_for(op, preference)
+
+
 def current() -> str:
     _read_environment()
     return state.preference

@@ -15,7 +15,7 @@ from opreg.accelerator import get_accelerator, triton_interprets
 from opreg.bench.timing import Work, device_time, wall_times
 from opreg.dispatch.autograd import saved_names
 from opreg.dispatch.call import Call, as_tuple
-from opreg.dispatch.route import arranged
+from opreg.dispatch.planning import arranged
 from opreg.registry import get_op
 from opreg.samples import Arguments, Make, Record, Sized, differentiable, record_of, tensors_in, with_tensors
 from opreg.testing.compare import worst_error

@@ -71,6 +71,15 @@ def recorded(call: Call, run: Run, backends: tuple[str, ...]) -> Run:
     return lambda *args: _apply((recipe, args), *differentiable(args))
 
 
+def for_twin(call: Call) -> tuple[Any, ...]:
+    """The last argument of the op's twin for training, if it has one named `needed`."""
+    twin = OPS[call.op.in_training or ""]
+    if twin.parameters[-1] != "needed" or twin.gradient is None:
+        return ()
+    values = [call.argument(name) for name in twin.gradient.of]
+    return (tuple([value is not None and value.requires_grad for value in values]),)
+
+
 def _inputs(call: Call) -> list[Path]:
     return [path for path, tensor in zip(call.paths, call.tensors) if tensor.requires_grad]
 

@@ -31,6 +31,15 @@ class Explanation(NamedTuple):
         return "\n".join([f"{self.op}: {self.note}" if self.note else self.op, *lines])
 
 
+class Chosen(NamedTuple):
+    """A backend, its kernel or None for the fallback, and what its `Planner` says of that kernel."""
+
+    backend: str
+    kernel: Run | None = None
+    fills_outputs: bool = False
+    differentiable: bool = False
+
+
 class Choice:
     """Asks the backends in `request` about `call`, and keeps their answers."""
 
@@ -46,8 +55,7 @@ class Choice:
         # Loading NVRTC is slow, and a kernel from the disk cache does not need it. A compile reports its absence.
         self._trusts_nvrtc = not torch_private.MISSING
 
-    def prepare(self) -> tuple[str, Run | None, Planner | None]:
-        """The chosen backend, its kernel (None for the fallback), and the planner that made it, if any."""
+    def prepare(self) -> Chosen:
         op = self.call.op
         while True:
             backend = self._first_to_accept()
@@ -55,13 +63,15 @@ class Choice:
             backend = backend or "torch"
             kernel = op.kernel(backend)
             if kernel is None:
-                return backend, None, None
+                return Chosen(backend)
             if not isinstance(kernel.body, Planner):
-                return backend, kernel.body, None
+                return Chosen(backend, kernel.body)
             if backend == "torch" and kernel.body.declines(self.call):
-                return backend, None, None
+                return Chosen(backend)
             try:
-                return backend, kernel.body.prepare(self.call), kernel.body
+                return Chosen(
+                    backend, kernel.body.prepare(self.call), kernel.body.fills_outputs, kernel.body.differentiable
+                )
             except BrokenBackendError as error:
                 op.broken[backend] = str(error)
 
@@ -151,5 +161,5 @@ class Choice:
 
 @lru_cache(maxsize=1024)
 def _warn_once(message: str) -> None:
-    # The caller's frame lies above this, _report, prepare, _plan, dispatch and the op.
+    # The caller's frame lies above this, _report, prepare, plan, dispatch and the op.
     warnings.warn(f"{message}. The next backend runs instead.", FallbackWarning, stacklevel=7)
