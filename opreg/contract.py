@@ -44,6 +44,10 @@ class Argument(NamedTuple):
     name: str
 
 
+def arithmetic_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
 def like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Blank:
     """A blank with the last dimension innermost, and the others in the order that they have in `x`'s memory."""
     shape = tuple(x.shape) if width is None else (*x.shape[:-1], width)
@@ -100,6 +104,10 @@ class Form:
     def settings(self) -> list[Callable[[], Any]]:
         """Functions that read global settings on which the result depends. A plan holds while they stay the same."""
         return []
+
+    def breaks_inductor(self) -> bool:
+        """Whether Inductor must not see the fallback of this call, which writes to its arguments."""
+        return False
 
     def may_overwrite(self) -> tuple[Tensor, ...]:
         """The arguments that `out=` may coincide with, element for element."""

@@ -18,6 +18,7 @@ from opreg.samples import record_of
 from opreg.testing import Cell
 
 GPUS = {75: Gpu(75, 40, 65536), 80: Gpu(80, 108, 166912), 90: Gpu(90, 132, 232448), 100: Gpu(100, 148, 232448)}
+LEAST_SHARED_BYTES = {80: 99 << 10, "gfx942": 64 << 10}  # sm_86 and sm_89 get the same code as sm_80
 
 
 def sample_calls(thorough):
@@ -47,7 +48,9 @@ def compile_for(backend, variant, target):
         return compile_cubin(variant, target)
     from triton.backends.compiler import GPUTarget
 
-    return variant.compile(GPUTarget("hip", target, 64) if target == "gfx942" else GPUTarget("cuda", target, 32)).kernel
+    compiled = variant.compile(GPUTarget("hip", target, 64) if target == "gfx942" else GPUTarget("cuda", target, 32))
+    assert compiled.metadata.shared <= LEAST_SHARED_BYTES.get(target, GPUS[90].shared_bytes), variant.constants
+    return compiled.kernel
 
 
 def main(backend, thorough):

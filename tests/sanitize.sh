@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-kernels='^(attention_|column_sums|copy_bias|logit_gradients|matmul|norm|pointwise|rotary|row_losses|softmax_|sum_columns|total_loss)'
+kernels='^(attention_|column_sums|copy_bias|logit_gradients|loss_|matmul|norm|pointwise|rotary|row_losses|softmax_|sum_columns|total_loss)'
 tests='(values or -writes- or views or strided_gradients or empty or any_layout) and not torch'
 # racecheck aborts inside cuBLAS's half-precision kernels, which these cells use as their reference.
 [ "$1" = memcheck ] || tests+=' and not linear_ and not (matmul and (float16 or any_layout))'

@@ -135,3 +135,10 @@ def test_a_cpu_gives_the_same_result_in_blocks(dtype):
     assert torch.equal(opreg.ops.bias_act(x, bias, "relu"), expected)
     assert torch.equal(opreg.ops.bias_act(x, bias, "relu", out=torch.empty_like(x)), expected)
     assert torch.equal(x, before)
+
+
+def test_a_cpu_adds_a_dropped_branch_in_blocks():
+    x, residual, bias = torch.randn(700, 3, 500).transpose(0, 1), torch.randn(3, 700, 500), torch.randn(500)
+    keep, gate = torch.rand(3, 1, 500) > 0.5, torch.randn(700, 1)
+    expected = residual + gate * (x + bias) * keep * 2
+    torch.testing.assert_close(opreg.ops.bias_dropout_add(x, bias, residual, keep=keep, p=0.5, gate=gate), expected)

@@ -160,3 +160,10 @@ def test_a_changed_gradient_is_not_served_from_the_disk_cache(python, tmp_path):
             "print(int(x.grad))\n"
         )
         assert int(python(script)) == factor
+
+
+def test_inductor_compiles_a_norm_in_place():
+    x, residual = torch.randn(2, 2, 5, 64)
+    x, residual, expected = x.clone(), residual.clone(), opreg.ops.add_rms_norm(x, residual, torch.ones(64))
+    torch.compile(opreg.ops.add_rms_norm, fullgraph=True)(x, residual, torch.ones(64), inplace=True)
+    torch.testing.assert_close((x, residual), expected)

@@ -93,3 +93,13 @@ def test_each_missing_backend_has_a_reason_and_a_cure(pretend_gpu, monkeypatch):
 def test_there_is_one_accelerator_for_each_device(device):
     assert opreg.get_accelerator() is opreg.get_accelerator(device.type)
     assert opreg.get_accelerator("cpu").name == "CPU"
+
+
+@pytest.mark.parametrize("kernel", ["cuda", "triton"])
+def test_a_kernel_can_be_the_first_work_of_autograds_thread(kernel, gpu, python):
+    code = """
+        import torch, opreg
+        x = torch.full((4, 64), 100.0, device="cuda", requires_grad=True)
+        print(torch.autograd.grad(opreg.ops.gelu_new(x), x, torch.ones_like(x))[0].sum().item())
+    """
+    assert python(code, OPREG_BACKEND=kernel, OPREG_STRICT=1) == "256.0\n"

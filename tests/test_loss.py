@@ -13,13 +13,6 @@ from opreg.testing import assert_close
 pytestmark = pytest.mark.inference_ops
 
 
-@pytest.fixture(params=["triton", "torch"])
-def backend(request):
-    if not (status := opreg.get_accelerator().status(request.param)).available:
-        pytest.skip(f"{request.param}: {status.reason}")
-    return request.param
-
-
 @pytest.fixture(params=["cross_entropy", "linear_cross_entropy"])
 def loss(request, backend, device):
     """A function of labels, and the tensors that it differentiates."""
@@ -47,12 +40,13 @@ def test_a_bad_label_is_an_error_on_a_cpu(label, loss, device):
 
 
 @pytest.mark.parametrize("label", [200, 2**32])
-def test_a_bad_label_is_an_assert_on_a_gpu(label, gpu, python):
+@pytest.mark.parametrize("kernel", ["cuda", "triton"])
+def test_a_bad_label_is_an_assert_on_a_gpu(label, kernel, gpu, python):
     code = f"""
         import torch, opreg
         print(opreg.ops.cross_entropy(torch.ones(1, 200, device="cuda"), torch.tensor([{label}], device="cuda")).item())
     """
-    assert "a label is outside the classes" in python(code, check=False)
+    assert "a label is outside the classes" in python(code, check=False, OPREG_BACKEND=kernel)
 
 
 def test_the_logits_can_be_used_again(backend, device):

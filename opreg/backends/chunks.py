@@ -15,7 +15,8 @@ from torch import Tensor
 from opreg.backends.schedule import ceil_div
 from opreg.backends.torch import cast, widen
 from opreg.backends.torch.loss import count, for_each_label
-from opreg.forms.loss import Options, wide
+from opreg.contract import arithmetic_dtype
+from opreg.forms.loss import Options
 
 # Each chunk reads and writes all of the weight's gradient. With as many tokens as x is wide, that costs little, and the
 # logits take the memory of one weight.
@@ -31,9 +32,11 @@ def _chunk_tokens(tokens: int, classes: int, width: int) -> int:
 
 
 def _add_product(sums: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """Without rounding the product to half precision."""
+    """On a GPU, without rounding the product to half precision."""
     if a.is_cuda and a.dtype != sums.dtype:
         torch.addmm(sums, a, b, sums.dtype, beta=0 if first else 1, out=sums)
+    elif a.dtype == torch.bfloat16:  # widening would take a CPU longer than the product
+        (sums.copy_ if first else sums.add_)(a @ b)
     else:
         torch.addmm(sums, widen(a), widen(b), beta=0 if first else 1, out=sums)
 
@@ -82,7 +85,7 @@ class InChunks:
         weights: Any,
     ) -> tuple[Any, ...]:
         """Each row's loss, and MAGNIFIED times the gradients of their sum, or of their sum with `weights`."""
-        tokens, (classes, width), dtype = labels.numel(), weight.shape, wide(x)
+        tokens, (classes, width), dtype = labels.numel(), weight.shape, arithmetic_dtype(x)
         rows, flat_labels, step = (
             x.reshape(tokens, width),
             labels.reshape(tokens),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.contract import Blank, Expect, Form, like, like_elementwise
+from opreg.contract import Blank, Expect, Form, arithmetic_dtype, like, like_elementwise
 from opreg.forms.rows import Rows, fold
 
 # A tensor that broadcasts to the form's shape, from a given column on. None is an operand that the call leaves out.
@@ -140,7 +140,7 @@ def dropout_add_backward(
     dx = like_elementwise(grad) if sums is None else like(grad)
     d_gate = None
     if x is not None:
-        wide = torch.promote_types(grad.dtype, torch.float32)
+        wide = arithmetic_dtype(grad)
         d_gate = Blank(dx.shape, gate.dtype if gate.numel() == grad.numel() else wide, dx.order)
     inputs = [(grad, 0), (x, 0), (None if x is None else bias, 0), (keep, 0), (gate, 0)]
     stores = [(dx, 0), (d_gate, 0)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.contract import Blank, Expect, Form, like
+from opreg.contract import Blank, Expect, Form, arithmetic_dtype, like
 from opreg.forms.rows import Outline, Rows, fold
 from opreg.forms.softmax import as_list, check_mask_and_bias
 
@@ -103,7 +103,7 @@ def scale_of(q: Tensor, scale: float | None) -> float:
 def attention_for_training(*args: Any) -> Attention:
     form = attention(*args)
     q = form.q
-    form.statistics = Blank((*q.shape[:-2], 2, q.shape[-2]), torch.promote_types(q.dtype, torch.float32))
+    form.statistics = Blank((*q.shape[:-2], 2, q.shape[-2]), arithmetic_dtype(q))
     form.remainder = like(q, form.v.shape[-1]) if q.element_size() == 2 else None
     form.outputs = form.out, form.statistics, form.remainder
     return form

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import sub
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opreg.contract import Blank, Expect, Form, Indices, like
+from opreg.contract import Blank, Expect, Form, Indices, arithmetic_dtype, like
 from opreg.forms.rows import Outline, Rows, fold
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -21,6 +22,9 @@ class Options(NamedTuple):
     label_smoothing: float
     logit_scale: float = 1.0
     softcap: float | None = None
+
+    def floats(self) -> tuple[float, float, float]:
+        return self.label_smoothing, self.logit_scale, self.softcap or 1.0
 
 
 @dataclass(eq=False, repr=False)
@@ -60,8 +64,23 @@ class CrossEntropy(Loss):
         return fold(self.logits.shape, like(self.logits).order, [(tensor, 0) for tensor in tensors])
 
 
-def wide(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+def lead(tensor: Any, run: int) -> int:
+    """The number of elements by which a tensor's start is past a multiple of `run`."""
+    return 0 if type(tensor) is Blank else tensor.data_ptr() // tensor.element_size() % run
+
+
+def is_ragged(rows: Rows, operand: int, run: int) -> bool:
+    """Whether a row of that operand may start or end inside a run."""
+    return any(number % run for number in (lead(rows.tensors[operand], run), rows.width, *rows.strides[operand][:-1]))
+
+
+def in_step(rows: Rows, run: int) -> bool:
+    """Whether the logits' rows, and those of any gradient, are dense and have their runs at the same columns."""
+    (logits, result), (mine, theirs) = rows.tensors[:2], rows.strides[:2]
+    if result is None:
+        return mine[-1] == 1
+    gaps = lead(logits, run) - lead(result, run), *map(sub, mine, theirs)
+    return mine[-1] == theirs[-1] == 1 and not any(gap % run for gap in gaps)
 
 
 def _loss(expect: Expect, name: str, x: Tensor, labels: Any, options: Options) -> Blank:
@@ -77,7 +96,7 @@ def _loss(expect: Expect, name: str, x: Tensor, labels: Any, options: Options) -
     expect.number("label_smoothing", options.label_smoothing)
     if not 0 <= options.label_smoothing <= 1:
         raise expect.value("label_smoothing", "lie between 0 and 1", f"is {options.label_smoothing}")
-    return Blank(tuple(labels.shape) if options.reduction == "none" else (), wide(x))
+    return Blank(tuple(labels.shape) if options.reduction == "none" else (), arithmetic_dtype(x))
 
 
 def cross_entropy(logits: Any, labels: Any, *rest: Any) -> CrossEntropy:
@@ -90,8 +109,8 @@ def cross_entropy(logits: Any, labels: Any, *rest: Any) -> CrossEntropy:
 
 def cross_entropy_for_training(*args: Any) -> CrossEntropy:
     form = cross_entropy(*args)
-    form.statistics = Blank((2, *form.labels.shape), wide(form.logits))
-    form.count = Blank((), wide(form.logits)) if form.options.reduction == "mean" else None
+    form.statistics = Blank((2, *form.labels.shape), arithmetic_dtype(form.logits))
+    form.count = Blank((), arithmetic_dtype(form.logits)) if form.options.reduction == "mean" else None
     form.outputs = form.outputs[0], form.statistics, form.count
     return form
 
@@ -127,7 +146,7 @@ def linear_cross_entropy_for_training(x: Any, weight: Any, labels: Any, bias: An
     *options, needs = rest
     form = linear_cross_entropy(x, weight, labels, bias, *options)
     early = [needed and form.options.reduction != "none" for needed in needs]
-    form.outputs = form.outputs[0], *_gradients(early, x, weight, bias, dtype=wide(x))
+    form.outputs = form.outputs[0], *_gradients(early, x, weight, bias, dtype=arithmetic_dtype(x))
     return form
 
 

@@ -31,6 +31,9 @@ class Norm(_Normed):
     bias: Tensor | None
     order: tuple[int, ...] | None  # of the rows in x's memory
 
+    def breaks_inductor(self) -> bool:
+        return self.x.is_cpu  # torch 2.10 to 2.14 raise KeyError while fusing the loops
+
     def rows(self) -> Rows:
         """x, residual, weight and bias; then the normed rows and the sum."""
         tensors = (self.x, self.residual, self.weight, self.bias, *self.outputs, None)[:6]

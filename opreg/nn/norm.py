@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.contract import Expect
+from opreg.contract import Expect, arithmetic_dtype
 from opreg.ops.norm import layer_norm, rms_norm
 
 
@@ -39,7 +39,7 @@ class RMSNorm(torch.nn.RMSNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
+        eps = torch.finfo(arithmetic_dtype(x)).eps if self.eps is None else self.eps
         return _over(self, rms_norm, x, self.weight, eps=eps, weight_offset=self.weight_offset)
 
 

@@ -257,6 +257,7 @@ _in_blocks = for_cpu_inference(
     lambda call: call.argument("bias") is not None and call.tensors[0].numel() > BLOCK,
 )
 bias_act.register("torch")(_in_blocks)
+bias_dropout_add.register("torch")(for_cpu_inference(lambda call: fallback.dropout_add_in_blocks, lambda call: True))
 
 _in_place = for_cpu_inference(
     lambda call: partial(fallback.gated_in_place, call.form.activation), lambda call: call.argument("bias") is None

@@ -124,7 +124,9 @@ def attention(
 
 
 def _not_for_sdpa(call: Call) -> str | None:
-    return None if _fits_sdpa(call) else "SDPA would give another result"
+    form, cpu_inference = call.form, call.device.type == "cpu" and not call.recording
+    fits = fallback.fits_sdpa(form.q, form.v, None if cpu_inference else form.biases, form.scale)
+    return None if fits else "SDPA would give another result"
 
 
 attention.register("torch")(

@@ -159,3 +159,4 @@ def add_layer_norm(
 
 FORWARD_OPS: tuple[Any, ...] = (rms_norm, layer_norm, add_rms_norm, add_layer_norm)
 rms_norm.register("torch")(fallback.rms_norm_on_cpu)
+add_rms_norm.register("torch")(fallback.rms_norm_on_cpu)

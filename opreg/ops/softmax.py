@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg.backends.torch import softmax as fallback
 from opreg.catalog import Planner
-from opreg.contract import Blank, Gradient
+from opreg.contract import Blank, Gradient, arithmetic_dtype
 from opreg.dispatch.call import find_tensors
 from opreg.dispatch.library import is_large
 from opreg.forms import softmax as forms
@@ -29,7 +29,7 @@ def _gradient(on: Any, grads: Any, needs: Any, output: Tensor, scale: float) -> 
     # The kernel sums over what all biases share, but not along a row. Autograd's own broadcasting sums the rest.
     shape = tuple(torch.broadcast_shapes((1,) * (output.ndim - 1) + output.shape[-1:], *[n.shape for n in needed]))
     final = len(needed) == 1 and needed[0].shape[-1:] == shape[-1:]
-    dtype = needed[0].dtype if final else torch.promote_types(output.dtype, torch.float32)
+    dtype = needed[0].dtype if final else arithmetic_dtype(output)
     dx, d_bias = on(softmax_backward)(grads[0], output, scale, shape, dtype)
     return dx, [d_bias, d_bias] if isinstance(needs[1], list) else d_bias
 

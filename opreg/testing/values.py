@@ -42,6 +42,7 @@ def values(cell: Cell) -> None:
         truth = cell.outcome(cell.record.reference, exact, incoming=[grad.double() for grad in incoming])
         cell.assert_agree(expected, truth)
         cell.assert_agree(actual, truth)  # a quicker form of the fallback, such as SDPA
+        assert_close(as_tuple(cell.op(**arguments)), truth.results, cell.dtype)  # and one for calls without autograd
         return
     assert_same_strides(actual.results, as_tuple(get_op(cell.name, backend="torch")(**arguments)))
     for other in ("cuda", "triton"):

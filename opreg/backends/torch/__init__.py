@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg.catalog import Planner, Run
-from opreg.contract import Blank
+from opreg.contract import Blank, arithmetic_dtype
 from opreg.dispatch.call import Call
 
 # Elements that a CPU takes at a time, so that each pass after the first finds them in cache.
@@ -20,7 +20,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widen(x: Tensor, beside: Tensor | None = None) -> Tensor:
     """`x` in the dtype of the arithmetic on `beside`, or on `x` itself."""
-    return cast(x, torch.float64 if (x if beside is None else beside).dtype == torch.float64 else torch.float32)
+    return cast(x, arithmetic_dtype(x if beside is None else beside))
 
 
 def sum_rows(x: Tensor, like: Tensor | Blank) -> Tensor:

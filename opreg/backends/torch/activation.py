@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import blocks, cast, sum_rows, widen
+from opreg.contract import arithmetic_dtype
 
 K, C = math.sqrt(2 / math.pi), 0.044715
 # Past this, tanh GELU is ReLU to float64's precision. Its slope's x³ would overflow long after, and give NaN.
@@ -139,6 +140,19 @@ def dropout_add(x: Tensor, bias: Any, residual: Tensor, keep: Any, p: float, gat
     if gate is not None:
         branch = branch * widen(gate, x)
     return cast(widen(residual, x) + (branch / (1 - p) if p != 0 else branch), x.dtype)
+
+
+def dropout_add_in_blocks(x: Tensor, bias: Any, residual: Tensor, keep: Any, p: float, gate: Any) -> Tensor:
+    """`dropout_add` for a CPU, with one temporary that stays in cache."""
+    y, factors = torch.empty_like(x), [factor for factor in (keep, gate) if factor is not None]
+    for target, source, skipped, *pieces in blocks([y, x, residual, *factors]):
+        branch = source.to(arithmetic_dtype(x), copy=True)
+        if bias is not None:
+            branch.add_(bias)
+        for piece in pieces:
+            branch.mul_(piece.view(torch.uint8) if piece.dtype == torch.bool else piece)  # which converts quicker
+        target.copy_(torch.add(skipped, branch, alpha=1 / (1 - p), out=branch))
+    return y
 
 
 def dropout_add_backward(

@@ -1,10 +1,13 @@
 """Attention in torch: SDPA where it gives the stated result, and the plain formula elsewhere.
 
-With a bias SDPA does not: a NaN under the mask spreads, and its fused backward is wrong for a row whose bias is huge.
+With a bias its fused backward is wrong for a row whose bias is huge, and its GPU kernels round a sum of biases. So a
+bias goes through SDPA only in inference on a CPU.
 """
 
 import math
 from contextlib import nullcontext
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -23,16 +26,27 @@ def fits_sdpa(q: Tensor, v: Tensor, bias: Any, scale: float | None) -> bool:
     return usual and not as_list(bias) and q.numel() > 0 and v.numel() > 0
 
 
+def _additive(q: Tensor, keep: Tensor | None, biases: list[Tensor]) -> Tensor:
+    """The mask and the biases as one tensor of q's rank. A NaN under the mask is gone."""
+    total = biases[0] if [bias.dtype for bias in biases] == [q.dtype] else reduce(add, [widen(b, q) for b in biases])
+    total = total if keep is None else torch.where(keep, total, -torch.inf)
+    return total[(None,) * (q.ndim - total.ndim)]
+
+
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Any, scale: float | None, causal: bool) -> Tensor:
     queries, keys = q.shape[-2], k.shape[-2]
-    is_causal = causal and mask is None and bool(queries == keys)  # SDPA aligns to the first key, and we to the last
+    is_causal = (
+        causal and mask is None and not as_list(bias) and bool(queries == keys)
+    )  # SDPA aligns to the first key, and we to the last
     keep = kept(mask, causal and not is_causal and queries != 1, (queries, keys), q.device)
 
     def four_dimensional(x: Tensor) -> Tensor:
         return x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:])
 
     hidden = None
-    if keep is not None:  # some of SDPA's kernels give NaN for a row with nothing left
+    if biases := as_list(bias):
+        keep = four_dimensional(_additive(q, keep, biases).expand(*q.shape[:-3], -1, -1, -1))
+    elif keep is not None:  # some of SDPA's GPU kernels give NaN for a row with nothing left
         keep = keep[(None,) * (q.ndim - keep.ndim)]
         hidden = ~keep.any(-1, keepdim=True)
         keep = four_dimensional((keep | hidden).expand(*q.shape[:-3], -1, -1, keys)).contiguous()

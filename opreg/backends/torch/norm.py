@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opreg.backends.torch import cast, for_cpu_inference, sum_rows, widen
 from opreg.catalog import Run
+from opreg.contract import arithmetic_dtype
 from opreg.dispatch.call import Call
 from opreg.forms.norm import NormBackward
 
@@ -24,18 +25,27 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float)
 def _rms_norm_in_place(call: Call) -> Run:
     """On a CPU the builtin makes a new tensor at each step, the squares included. This scales a single one."""
     form = call.form
-    eps, share = torch.tensor(form.eps, dtype=widen(form.x).dtype, device="cpu"), 1 / form.x.shape[-1]
+    eps, share = (
+        torch.tensor(
+            form.eps, dtype=arithmetic_dtype(form.x if form.residual is None else form.residual), device="cpu"
+        ),
+        1 / form.x.shape[-1],
+    )
 
-    def run(x: Tensor, weight: Tensor | None, _: float, weight_offset: float) -> Tensor:
+    def normed(x: Tensor, weight: Tensor | None, weight_offset: float, dtype: torch.dtype) -> Tensor:
         wide = widen(x)
         length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         scale = torch.addcmul(eps, length, length, value=share).rsqrt_()
         y = x * scale if wide is x else wide.mul_(scale)
         if weight is not None:
             y.mul_(widen(weight, x) + weight_offset if weight_offset else weight)
-        return cast(y, x.dtype)
+        return cast(y, dtype)
 
-    return run
+    def with_sum(x: Tensor, residual: Tensor, weight: Any, _: float, weight_offset: float, inplace: bool) -> Any:
+        total = add(x, residual)
+        return normed(total, weight, weight_offset, x.dtype), total
+
+    return with_sum if form.residual is not None else lambda x, weight, _, offset: normed(x, weight, offset, x.dtype)
 
 
 rms_norm_on_cpu = for_cpu_inference(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg.backends.torch import blocks, widen
 from opreg.catalog import Planner, Run
-from opreg.contract import Blank
+from opreg.contract import Blank, arithmetic_dtype
 from opreg.dispatch.call import Call, as_result, picker
 from opreg.forms.rotary import Geometry, Rotation
 
@@ -82,7 +82,7 @@ def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: T
 def _in_few_steps(form: Rotation) -> Run:
     """For small tensors, where each call to torch costs more than its arithmetic."""
     half, per_channel = form.geometry.rotated // 2, form.geometry.per_channel
-    ones = torch.ones(half, dtype=widen(form.inputs[0]).dtype, device="cpu")
+    ones = torch.ones(half, dtype=arithmetic_dtype(form.inputs[0]), device="cpu")
     signs = torch.cat((-ones, ones))
 
     def run(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:

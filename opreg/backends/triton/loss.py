@@ -6,7 +6,6 @@ body, the body's length and the row's. Only RAGGED rows have an edge. Each lane 
 meet only at the end.
 """
 
-from operator import sub
 from typing import Any
 
 import torch
@@ -16,11 +15,11 @@ from triton.language import constexpr, tensor
 
 from opreg.accelerator import Gpu
 from opreg.backends.schedule import ceil_div, ceil_pow2, uncovered
-from opreg.backends.triton.common import multiple, narrow, tanh
+from opreg.backends.triton.common import LOG2E, LOWEST, multiple, narrow, tanh
 from opreg.backends.triton.launcher import Launch, register
 from opreg.backends.triton.rows import offset_of
 from opreg.contract import Blank
-from opreg.forms.loss import CrossEntropy
+from opreg.forms.loss import CrossEntropy, in_step, is_ragged, lead
 from opreg.forms.rows import WIDEST_ACCESS, Rows
 from opreg.ops.loss import cross_entropy, cross_entropy_backward, cross_entropy_for_training, register_chunks
 
@@ -29,9 +28,6 @@ TILE, ELEMENTS_PER_WARP = 4096, 1024
 # With up to this many rows for each multiprocessor, the forward's programs are so many times larger.
 FEW_ROWS, LARGER = 4, 4
 TOTAL_TILES = {4096: 8, 16384: 16}  # and their warps
-
-LOWEST = constexpr(-3.4028234663852886e38)
-LOG2E = constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -199,34 +195,20 @@ def logit_gradients(
         _write(logits, step, target, rows, _columns(span, 0, LANES, RUN, True), options, CAPPED, False)
 
 
-def _lead(tensor: Any, run: int) -> int:
-    return 0 if type(tensor) is Blank else tensor.data_ptr() // tensor.element_size() % run
-
-
-def _in_step(rows: Rows, run: int) -> bool:
-    """Whether the logits' rows, and those of any gradient, have their boundaries at the same columns."""
-    (logits, result), (mine, theirs) = rows.tensors[:2], rows.strides[:2]
-    if result is None:
-        return mine[-1] == 1
-    gaps = _lead(logits, run) - _lead(result, run), *map(sub, mine, theirs)
-    return mine[-1] == theirs[-1] == 1 and not any(gap % run for gap in gaps)
-
-
 def _tiling(form: CrossEntropy, rows: Rows, most: int) -> tuple[dict[str, Any], int, tuple[Any, ...], Any]:
     """The constants, the warps, the last integers and the floats that both kernels take."""
     options, run, per_warp = form.options, WIDEST_ACCESS // form.logits.element_size(), ELEMENTS_PER_WARP
-    if rows.width < NARROWEST_WITH_RUNS or not _in_step(rows, run):
+    if rows.width < NARROWEST_WITH_RUNS or not in_step(rows, run):
         run, most, per_warp = 1, most // 2, per_warp // 2
-    columns, lead = min(max(ceil_pow2(rows.width), 16), most), _lead(form.logits, run)
+    columns = min(max(ceil_pow2(rows.width), 16), most)
     constants = {
         "ROWS": max(1, per_warp // columns),
         "LANES": columns // run,
         "RUN": run,
-        "RAGGED": any(number % run for number in (lead, rows.width, *rows.strides[0][:-1])),
+        "RAGGED": is_ragged(rows, 0, run),
         "CAPPED": options.softcap is not None,
     }
-    floats = options.label_smoothing, options.logit_scale, options.softcap or 1.0
-    return constants, max(1, columns // per_warp), (lead, options.ignore_index), floats
+    return constants, max(1, columns // per_warp), (lead(form.logits, run), options.ignore_index), options.floats()
 
 
 def forward(form: CrossEntropy, gpu: Gpu) -> list[Launch]:

@@ -6,7 +6,7 @@ inline float r(float value) { return round_to<T>(value); }
 
 // Four functions that are either torch's, step for step, or right to about 2e-7 in a third of the instructions.
 
-inline float exponential(float x) { return EXACT ? expf(x) : fast_exp2(x * 1.4426950408889634f); }
+inline float exponential(float x) { return EXACT ? expf(x) : fast_exp2(x * LOG2E); }
 
 // x / d for d >= 1. The operator would branch for extreme exponents, and so keep a thread's elements from overlapping.
 inline float quotient(float x, float d) {

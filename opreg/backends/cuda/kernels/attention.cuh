@@ -13,8 +13,6 @@
 constexpr int N = 1;
 #include "tensors.cuh"
 
-constexpr float LOG2E = 1.4426950408889634f;
-inline float infinity() { return __uint_as_float(0x7f800000u); }
 inline int first_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 inline int first_column() { return threadIdx.x % 4 * 2; }
 
@@ -113,11 +111,11 @@ struct Held {
   float operator[](int i) const { return Run<T, 2>{words[i / 2]}[i % 2]; }
 
   // Each warp moves its own 16 tokens.
-  static int place(int i) { return Tile::place(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * i + threadIdx.x % 32 / 16); }
+  static u32 offset(int i) { return opaque(16 * Tile::place(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * i + threadIdx.x % 32 / 16)); }
   void load(const Tile& tile) {
-    UNROLLED(i, D / 16) load_matrices<false>(reinterpret_cast<u32(&)[4]>(words[4 * i]), &tile.chunks[place(i)]);
+    UNROLLED(i, D / 16) load_matrices<false>(reinterpret_cast<u32(&)[4]>(words[4 * i]), reinterpret_cast<const char*>(&tile) + offset(i));
   }
-  void store(Tile& tile) const { UNROLLED(i, D / 16) store_matrices(&tile.chunks[place(i)], words + 4 * i); }
+  void store(Tile& tile) const { UNROLLED(i, D / 16) store_matrices(reinterpret_cast<char*>(&tile) + offset(i), words + 4 * i); }
 
   // Starts scores = these · (the tile's tokens from `first` on)ᵀ.
   template <int COUNT> void times(const Tile& tile, int first, float (&scores)[COUNT]) const {

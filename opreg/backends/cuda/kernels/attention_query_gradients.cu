@@ -9,7 +9,9 @@
 
 constexpr int STEP = 32;  // keys whose gradients are in registers at once
 
-struct alignas(16) Query { float peak, logarithm, delta; };
+// A score's gradient is its term times (grad · v · inverse + offset). So the terms need no normalising, and the
+// matrices share all the work on the bias.
+struct alignas(16) Query { float inverse, offset, peak; };
 
 // What waits in shared memory for each matrix, while the others have the registers.
 struct Parked {
@@ -30,7 +32,7 @@ struct QueryGradients {
 
   // Parks the rows, and leaves their normalizers to the pass for dk and dv. Returns whether any row has a peak.
   bool prepare() {
-    Query queries[AT_ONCE][2] = {};
+    struct { float peak, logarithm, delta; } queries[AT_ONCE][2] = {};
     UNROLLED(m, AT_ONCE) UNROLLED(h, 2) {
       const Rows rows = round.matrix(m);
       queries[m][h].peak = load<1, true>(rows.statistic(0, h), 0, 1, rows.has(h))[0];
@@ -49,11 +51,12 @@ struct QueryGradients {
       if (rows.count > 0) kept.shifted[threadIdx.x % 128 / 32] = has_peak;
       shifted |= has_peak;
       UNROLLED(h, 2) {
-        const Query query = {queries[m][h].peak, rows.has(h) ? queries[m][h].logarithm : infinity(), row_sum(queries[m][h].delta)};
+        const float peak = queries[m][h].peak, delta = row_sum(queries[m][h].delta);
+        const float logarithm = rows.has(h) ? queries[m][h].logarithm : infinity(), inverse = fast_exp2(-logarithm);
         const int row = first_row() + 8 * h, line = threadIdx.x % 4;  // the threads of a row store one line each
-        const float value = line == Normalizers::PEAK ? query.peak : line == Normalizers::LOGARITHM ? query.logarithm : query.delta;
+        const float value = line == Normalizers::PEAK ? peak : line == Normalizers::LOGARITHM ? logarithm : delta;
         store_if<4>(rows.count > 0 && line < 3, &kept.lines[line][row], reinterpret_cast<const u32*>(&value));
-        parked.queries[m][row] = query;
+        parked.queries[m][row] = {inverse, -delta * inverse, peak};
       }
     }
     return any_of_some(1 + threadIdx.x / 128, 128, shifted);
@@ -65,8 +68,9 @@ struct QueryGradients {
   void step(bool shifted, int tile, int first, float* bias_sums) {
     const u32 turn = round.turn + HELD + tile;
     const bool last = first + STEP == 64;
+    const float scale = round.args.scale;
     float bias[STEP / 2], sums[STEP / 2];
-    UNROLLED(i, STEP / 2) bias[i] = next_bias[i / 8][i % 8];
+    UNROLLED(i, STEP / 2) bias[i] = next_bias[i / 8][i % 8] * (shifted ? 1.f : LOG2E);
     settled(bias);
     if (!last || tile + 1 < round.share.tiles) load_bias(next_bias, round.bias() + tile * BIAS_TILE, first + STEP);
 
@@ -91,7 +95,8 @@ struct QueryGradients {
         float d[2];
         UNROLLED(e, 2) {
           const int i = 2 * word + e;
-          d[e] = term(shifted, scores[i], round.args.scale, bias[i], query.peak, query.logarithm) * (products[i] - query.delta);
+          const float exponent = shifted ? (fmaf(scores[i], scale, bias[i]) - query.peak) * LOG2E : fmaf(scores[i], scale * LOG2E, bias[i]);
+          d[e] = fast_exp2(exponent) * fmaf(products[i], query.inverse, query.offset);
           sums[i] = m == 0 ? d[e] : sums[i] + d[e];
         }
         d_scores[word] = round_two(T{}, d[0], d[1]);

@@ -9,6 +9,11 @@
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
+constexpr float LOG2E = 1.4426950408889634f;
+inline float infinity() { return __uint_as_float(0x7f800000u); }
+// Subtracts before it scales, because a score may be the lowest float.
+inline float exp_below(float score, float peak) { return fast_exp2((score - peak) * LOG2E); }
+
 // N consecutive elements in registers, as they lie in memory: two to a word for the half types.
 template <class T, int N> struct Run {
   static constexpr int BYTES = N * sizeof(T);

@@ -111,6 +111,12 @@ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Hides a value's origin. Sums of it and a constant then stay sums, which an address takes at no cost.
+inline u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // A barrier in shared memory, at which some threads arrive and others wait.
 struct Barrier {
   u64 state;

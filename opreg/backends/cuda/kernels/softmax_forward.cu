@@ -12,9 +12,6 @@ struct Args {
   float scale;
 };
 
-// Subtracts before it scales, because a bias may be the lowest float.
-inline float exp_below(float score, float peak) { return fast_exp2((score - peak) * 1.4426950408889634f); }
-
 inline void softmax_row(const Args& args, Team& team, i64 row) {
   const auto& tensors = args.tensors;
   const Place place = tensors.place(row);
@@ -24,7 +21,6 @@ inline void softmax_row(const Args& args, Team& team, i64 row) {
   const auto bias1 = tensors.row<Bias1>(3, place);
   const auto y = tensors.row<Y>(4, place);
   const i64 limit = args.first_limit + tensors.offset(5, place);
-  const float minus_infinity = __uint_as_float(0xff800000u);
 
   float scores[RUNS][N];
   auto load = [&] {
@@ -38,7 +34,7 @@ inline void softmax_row(const Args& args, Team& team, i64 row) {
       const int seen = CAUSAL ? max(min(limit - at.at, i64(N)), i64(0)) : N;
       UNROLLED(i, N) {
         const bool kept = at.live && i < seen && in[u].mask.nonzero(i);
-        scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : minus_infinity;
+        scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : -infinity();
       }
     });
   };

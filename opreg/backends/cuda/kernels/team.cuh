@@ -36,7 +36,7 @@ class Team {
   u32 turn = 0;
 
   void move_to(i64 tile) {
-    first = tile + (rank * TEAM + threadIdx.x) * N;
+    first = tile + member() * N;
     room = STREAMED ? max(min(width - first, i64(RUNS * SPAN)), i64(0)) : int(width) - int(first);
   }
 
@@ -57,6 +57,9 @@ class Team {
 
   // The block's place among those that hold different rows.
   static i64 part() { return blockIdx.x / CLUSTER; }
+
+  // The thread's place in its team.
+  int member() const { return rank * TEAM + threadIdx.x; }
 
   // Calls `body(u, column)` for each of this thread's runs in the current tile.
   template <class Body> void each(Body body, int from = 0, int to = RUNS) const {
@@ -132,7 +135,7 @@ class Team {
   template <class S> void prefetch(const Row<S>& row) const {
     if constexpr (S::present) {
       constexpr int SECTOR = 32 / sizeof(typename S::type), STRIDE = CLUSTER * TEAM * SECTOR;
-      const int mine = (rank * TEAM + threadIdx.x) * SECTOR;
+      const int mine = member() * SECTOR;
       UNROLLED(u, (RUNS * SPAN + STRIDE - 1) / STRIDE) {
         if (mine + u * STRIDE < int(width) && (S::packed || row.step == 1)) prefetch_to_l2(row.start + mine + u * STRIDE);
       }

@@ -20,6 +20,7 @@ template <class S> struct Row {
     if constexpr (S::present) return ::load<N, S::packed>(start, column.at, step, column.live);
     else return {};
   }
+  Run<T, 1> load_one(Column column) const { return ::load<1, S::packed>(start, column.at, step, column.live); }
   template <class U> void store(Column column, const Run<U, N>& run) const {
     if constexpr (S::present) ::store<S::packed>(start, column.at, step, run, column.live);
   }
