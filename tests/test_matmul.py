@@ -10,6 +10,7 @@ from opreg.accelerator import Gpu
 from opreg.backends.cuda.matmul import why_cublas
 from opreg.forms import matmul as forms
 from opreg.samples import Make
+from opreg.testing import assert_close
 
 pytestmark = pytest.mark.inference_ops
 
@@ -23,6 +24,18 @@ def test_deepspeed_check(backend, device):
     for b, h, m, k, n in shapes:
         left, right = make.normal(b, h, m, k), make.normal(b, h, k, n)
         torch.testing.assert_close(op(left, right), torch.matmul(left, right), rtol=5e-2, atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(3, 33, 70, 45), (150, 64, 40, 130), (2, 40, 264, 24)], ids=str)
+def test_half_tiles_against_a_cpu(shape, backend, gpu):
+    """It needs no cuBLAS, so racecheck can run it."""
+    (batch, m, k, n), make = shape, Make(gpu, torch.float16)
+    op = opreg.get_op("matmul", backend=backend)
+    for a, b in (
+        (make.normal(batch, m, k), make.normal(batch, k, n)),
+        (make.normal(batch, k, m).mT, make.normal(batch, n, k).mT),
+    ):
+        assert_close([op(a, b).cpu()], [a.cpu().double() @ b.cpu().double()], torch.float16)
 
 
 def test_float32_is_exact_by_default_and_follows_the_tf32_switch(backend, gpu):

@@ -21,7 +21,7 @@ LARGE_LAUNCH = 1 << 17  # runs
 # With sums, a block is a warp wide and many rows deep, and the grid covers the GPU a few times over.
 SUM_THREADS = 256
 SUM_BLOCKS_PER_MULTIPROCESSOR = 16
-FEWEST_SUM_TURNS = 8
+FEWEST_SUM_TURNS = 2
 MOST_SUM_RUNS = 4
 
 SLOTS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1", "Out2")

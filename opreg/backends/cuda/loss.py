@@ -18,7 +18,7 @@ BLOCK, LARGEST_TEAM = 128, 512
 # The runs that a thread has in flight, and the threads that a multiprocessor should then have registers for. The second
 # is for rows that would take the largest team several turns.
 NARROW, WIDE = (4, 1536), (8, 1024)
-BACKWARD_RUNS, BACKWARD_THREADS = 2, 128
+BACKWARD_RUNS, BACKWARD_THREADS = 4, 64
 # By the rows, up to: the team that totals their losses.
 TOTALS = {4096: Team(4, 4, 256, 1, 1, False), 1 << 62: Team(4, 8, 1024, 1, 1, True)}
 

@@ -6,16 +6,14 @@ import torch
 
 from opreg.accelerator import Gpu
 from opreg.backends.cuda.launcher import Launch, divider, register
-from opreg.backends.schedule import ceil_div
+from opreg.backends.schedule import ceil_div, ceil_pow2
 from opreg.forms.rotary import Rotation
 from opreg.forms.rows import access_width, is_packed
 from opreg.ops.rotary import OPS
 
 THREADS = 64
-# Bytes that a thread loads before it needs any. Narrow runs make this up with more heads. Interleaved pairs and
-# gathered rows wait longer for their tables, which in a large launch more heads make up for too.
-BYTES_IN_FLIGHT = 32
-BYTES_IN_FLIGHT_IF_TABLES_ARE_SLOW = 128
+# Bytes that a thread loads before it needs any, by taking several heads. A small launch spreads as thin as it can.
+BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_IF_LARGE = 32, 128
 LARGE_LAUNCH = 1 << 21  # channels
 
 
@@ -26,12 +24,10 @@ def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
     # Stores set the run's length: split ones would each reach the L2, whereas split loads meet in the L1.
     stored = access_width(*seen.outputs)
     run = gcd(pairs, channels if seen.copies else 0, stored or 1)
-    run_bytes, in_flight = run * q.element_size(), BYTES_IN_FLIGHT
-    slow_tables = geometry.interleaved or form.index is not None
-    if slow_tables and run_bytes == 16 and seen.tokens * (q_heads + k_heads) * channels >= LARGE_LAUNCH:
-        in_flight = BYTES_IN_FLIGHT_IF_TABLES_ARE_SLOW
+    run_bytes, large = run * q.element_size(), seen.tokens * (q_heads + k_heads) * channels >= LARGE_LAUNCH
+    in_flight = BYTES_IN_FLIGHT_IF_LARGE if large and run_bytes == 16 else BYTES_IN_FLIGHT
     tables_vary_by_head = seen.tables[0][1][2] or seen.tables[1][1][2]
-    heads = 1 if tables_vary_by_head else in_flight // (2 * run_bytes)
+    heads = 1 if tables_vary_by_head else min(in_flight // (2 * run_bytes), ceil_pow2(q_heads))
     q_groups = ceil_div(q_heads, heads)
     groups = q_groups + ceil_div(k_heads, heads)
     slots = pairs // run + (ceil_div(channels - 2 * pairs, 2 * run) if seen.copies else 0)

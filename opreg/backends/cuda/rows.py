@@ -101,7 +101,7 @@ class Team(NamedTuple):
 def column_sums(partials: Blank, first: Blank | None, second: Blank | None) -> Launch:
     """Add up the rows of `partials`. Each holds the sums for `first` and then those for `second`."""
     parts, columns = partials.shape
-    down = min(ceil_pow2(ceil_div(parts, TERMS_IN_FLIGHT)), 32)
+    down = min(ceil_pow2(ceil_div(parts, TERMS_IN_FLIGHT // 2)), 32)
     across = max(32, 256 // down)
     constants = {
         "First": Slot(first and first.dtype),

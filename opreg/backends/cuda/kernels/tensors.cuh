@@ -67,7 +67,8 @@ template <int THREADS, class Sink> void sum_down_block(const float (&values)[N],
     UNROLLED(i, N) sink(threadIdx.x * N + i, values[i]);
     return;
   }
-  float* terms = shared<float[THREADS * N]>();
+  struct alignas(16) Terms { float all[THREADS * N]; };  // so that a thread stores four at once
+  float* terms = shared<Terms>().all;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, columns = blockDim.x * N;
   UNROLLED(i, N) terms[thread * N + i] = values[i];
   __syncthreads();
