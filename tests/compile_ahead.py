@@ -1,6 +1,6 @@
 """Compiles the kernels that the ops' samples need, for GPUs that need not be here. Prints how many.
 
-    python tests/compile_ahead.py cuda|triton [--thorough]
+    python tests/compile_ahead.py cuda|triton|rocm [--thorough]
 
 A quick run compiles every kernel once for each target. A thorough one compiles every variant.
 """
@@ -18,6 +18,7 @@ from opreg.samples import record_of
 from opreg.testing import Cell
 
 GPUS = {75: Gpu(75, 40, 65536), 80: Gpu(80, 108, 166912), 90: Gpu(90, 132, 232448), 100: Gpu(100, 148, 232448)}
+TARGETS = {"cuda": ("cuda", list(GPUS)), "triton": ("triton", [80, 90, 100]), "rocm": ("triton", ["gfx942"])}
 LEAST_SHARED_BYTES = {80: 99 << 10, "gfx942": 64 << 10}  # sm_86 and sm_89 get the same code as sm_80
 
 
@@ -53,10 +54,11 @@ def compile_for(backend, variant, target):
     return compiled.kernel
 
 
-def main(backend, thorough):
-    done = set()
-    targets = list(GPUS) if backend == "cuda" else [80, 90, 100, "gfx942"]
-    for call in sample_calls(thorough):
+def main(name, thorough):
+    (backend, targets), done, calls = TARGETS[name], set(), sample_calls(thorough)
+    if name == "rocm":
+        torch.version.hip = "7.0"  # which Triton's kernels read when they are first imported
+    for call in calls:
         kernel = call.op.kernel(backend)
         for target in targets if kernel and isinstance(kernel.body.prepare, Replay) else ():
             if backend == "cuda" and call.op.family == "attention" and why_not(call.form, GPUS[target]):

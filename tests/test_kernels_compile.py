@@ -13,9 +13,9 @@ MODULES = {"cuda": "cuda.bindings.nvrtc", "triton": "triton"}
 
 
 @pytest.mark.inference_ops
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", [*MODULES, "rocm"])
 def test_every_kernel_compiles_for_every_target(name, python, request):
-    pytest.importorskip(MODULES[name])
+    pytest.importorskip(MODULES.get(name, "triton"))
     flags = ["--thorough"] if request.config.getoption("--thorough") else []
     script = Path(__file__).with_name("compile_ahead.py")
     assert int(python(script, name, *flags, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")) >= 4

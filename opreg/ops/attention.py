@@ -95,9 +95,9 @@ def attention(
     """softmax(q·kᵀ · scale + bias) · v, among the keys that the mask keeps.
 
     The kernels never store the scores, and sum a shared bias's gradient as they go. They round the probabilities, and
-    the scores' gradients, to `q`'s dtype before each enters a product. All else is float32. The result is dense, with
-    its dimensions in `q`'s memory order. A query with no key left gives zeros. A NaN in a masked row of `k` or `v` may
-    still spread. A shared bias's gradient repeats bit for bit only under
+    the scores' gradients, to `q`'s dtype before each enters a product. All else is float32, whose products on an NVIDIA
+    GPU keep 21 bits. The result is dense, with its dimensions in `q`'s memory order. A query with no key left gives
+    zeros. A NaN in a masked row of `k` or `v` may still spread. A shared bias's gradient repeats bit for bit only under
     `torch.use_deterministic_algorithms`.
 
     The triton backend takes head sizes up to 128. The cuda backend is for Hopper GPUs, half precision, head sizes of

@@ -40,8 +40,9 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
     if rows.count * rows.width < TINY_LAUNCH:
         run = min(run, 4)
     streams = sum(tensor is not None and len(tensor.shape) == len(form.shape) for tensor, _ in form.inputs)
-    large = rows.count * rows.width >= LARGE_LAUNCH * run
-    runs = ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * min(streams, 2)) if large else 1
+    total = rows.count * rows.width // run
+    large, spare = total >= LARGE_LAUNCH, ceil_pow2(total // LARGE_LAUNCH + 1)  # runs that leave enough threads
+    runs = min(ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * min(streams, 2)), spare) if large else 1
     runs = min(runs, MOST_SUM_RUNS) if form.sums else runs
 
     threads = SUM_THREADS if form.sums else THREADS

@@ -14,7 +14,8 @@ from opreg.ops.rotary import OPS
 THREADS = 64
 # Bytes that a thread loads before it needs any, by taking several heads. A small launch spreads as thin as it can.
 BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_IF_LARGE = 32, 128
-LARGE_LAUNCH = 1 << 21  # channels
+MOST_HEADS = 8
+LARGE_LAUNCH = 1 << 20  # channels
 
 
 def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
@@ -24,10 +25,10 @@ def schedule(form: Rotation, gpu: Gpu) -> list[Launch]:
     # Stores set the run's length: split ones would each reach the L2, whereas split loads meet in the L1.
     stored = access_width(*seen.outputs)
     run = gcd(pairs, channels if seen.copies else 0, stored or 1)
-    run_bytes, large = run * q.element_size(), seen.tokens * (q_heads + k_heads) * channels >= LARGE_LAUNCH
-    in_flight = BYTES_IN_FLIGHT_IF_LARGE if large and run_bytes == 16 else BYTES_IN_FLIGHT
+    large = seen.tokens * (q_heads + k_heads) * channels >= LARGE_LAUNCH
+    in_flight = BYTES_IN_FLIGHT_IF_LARGE if large else BYTES_IN_FLIGHT
     tables_vary_by_head = seen.tables[0][1][2] or seen.tables[1][1][2]
-    heads = 1 if tables_vary_by_head else min(in_flight // (2 * run_bytes), ceil_pow2(q_heads))
+    heads = 1 if tables_vary_by_head else min(in_flight // (2 * run * q.element_size()), MOST_HEADS, ceil_pow2(q_heads))
     q_groups = ceil_div(q_heads, heads)
     groups = q_groups + ceil_div(k_heads, heads)
     slots = pairs // run + (ceil_div(channels - 2 * pairs, 2 * run) if seen.copies else 0)

@@ -19,16 +19,17 @@ LIMITS = (
     Limits(elements=16, team=512, most_elements=32, block=256, sizes=2),
     Limits(elements=16, team=1024, most_elements=32, block=256, sizes=4),
 )
-ONE_BLOCK_WIDTH = 32768  # except that up to here, with 16-byte runs, one block beats any cluster
+ONE_BLOCK = 1024  # except that with 16-byte runs, one block of up to so many threads beats any cluster
+SPILLING_WORDS = 32  # of each operand of the backward, for a thread outside a cluster
 THREADS = 1024  # that a multiprocessor should have registers for
 CLUSTER_BACKWARD_THREADS = 768
 SUM_BLOCKS_PER_MULTIPROCESSOR = 8
 
 
-def _team(rows: Rows, dtype: torch.dtype, gpu: Gpu) -> Team:
-    one_block = rows.width <= ONE_BLOCK_WIDTH and rows.run(dtype) * dtype.itemsize == 16
+def _team(rows: Rows, dtype: torch.dtype, gpu: Gpu, most_elements: int = 32) -> Team:
+    one_block = rows.width <= ONE_BLOCK * most_elements and rows.run(dtype) * dtype.itemsize == 16
     for limits in LIMITS[-1:] if one_block else LIMITS:
-        if not (team := Team.of(rows, dtype, gpu, limits)).streamed:
+        if not (team := Team.of(rows, dtype, gpu, limits._replace(most_elements=most_elements))).streamed:
             break
     return team
 
@@ -50,6 +51,9 @@ def forward(form: Softmax, gpu: Gpu) -> list[Launch]:
 def backward(form: SoftmaxBackward, gpu: Gpu) -> list[Launch]:
     rows, d_bias, groups = form.rows(), form.outputs[1], form.groups
     team = _team(rows, form.y.dtype, gpu)
+    if team.cluster == 1 and team.runs * ceil_div(team.run * form.y.element_size(), 4) >= SPILLING_WORDS:
+        lighter = _team(rows, form.y.dtype, gpu, most_elements=16)
+        team = team if lighter.streamed else lighter
     group_rows, sums = rows.count // max(groups, 1), None
     resident = team.resident(CLUSTER_BACKWARD_THREADS if team.cluster > 1 else THREADS)
     parts = team.parts(rows.count, gpu, resident) if team.cluster > 1 else ceil_div(rows.count, team.rows)

@@ -28,15 +28,17 @@ class Tile(NamedTuple):
 
 
 LARGEST_HEAD = 128
-# For each pass, by the bytes in a head, up to. All fit 99 KB of shared memory.
-_WIDE = {256: Tile(64, 32, 2), 512: Tile(32, 32, 1)}
+# For each pass, by the bytes in a head, up to. A float32 counts as eight, because it is split in two for the tensor
+# cores, and its head as at least 512. All fit 99 KB of shared memory.
+_WIDE = {256: Tile(64, 32, 2), 512: Tile(32, 32, 1), 1024: Tile(16, 16, 1)}
 TILES = {
-    "forward": {64: Tile(128, 32, 3, 128), 128: Tile(64, 64, 3), **_WIDE},
+    "forward": {64: Tile(128, 32, 3, 128), 128: Tile(64, 64, 3), **_WIDE, 1024: Tile(32, 32, 1)},
     "dq": {128: Tile(64, 32, 3), **_WIDE},
     "dq and dbias": {64: Tile(64, 32, 2, 128, at_once=2), 128: Tile(64, 32, 2, at_once=2)},
-    "dkv": {64: Tile(32, 128, 3), 128: Tile(32, 64, 3), 256: Tile(32, 64, 2), 512: Tile(32, 32, 1)},
+    "dkv": {64: Tile(32, 128, 3), 128: Tile(32, 64, 3), **_WIDE, 256: Tile(32, 64, 2)},
     "dbias": {64: Tile(64, 64, 3, 168), 128: Tile(64, 64, 2), **_WIDE},
 }
+FEW_SCORES = 1 << 27  # which the fallback may store, where it is quicker
 PROGRAMS_PER_MULTIPROCESSOR = 6  # whole waves, whether two or three fit
 
 
@@ -45,8 +47,9 @@ def _padded_heads(form: Attention) -> tuple[int, int]:
 
 
 def _tile(form: Attention, name: str) -> Any:
-    """None if the pass has none for heads so large. float32 does without the tensor cores, and takes the smallest."""
-    head_bytes = 512 if form.q.dtype == torch.float32 else 2 * max(_padded_heads(form))
+    """None if the pass has none for heads so large."""
+    size = max(_padded_heads(form))
+    head_bytes = max(8 * size, 512) if form.q.dtype == torch.float32 else 2 * size
     return next((tile for most, tile in TILES[name].items() if head_bytes <= most), None)
 
 
@@ -143,4 +146,12 @@ def _declines(call: Call) -> str | None:
     return f"the head size is {size}, and the kernel takes up to {LARGEST_HEAD}" if size > LARGEST_HEAD else None
 
 
-register([attention, attention_for_training, attention_backward], schedule, declines=_declines, slower=sdpa_is_as_fast)
+def _slower(call: Call) -> str | None:
+    form, training = call.form, call.recording or call.form.statistics is not None
+    wide = form.q.dtype == torch.float32 and max(_padded_heads(form)) > 64
+    if training and wide and prod(form.q.shape[:-1]) * form.lengths[1] <= FEW_SCORES:
+        return "the fallback's backward is faster for float32 heads above 64"
+    return sdpa_is_as_fast(call)
+
+
+register([attention, attention_for_training, attention_backward], schedule, declines=_declines, slower=_slower)

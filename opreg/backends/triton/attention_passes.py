@@ -49,10 +49,11 @@ def _forward(
         scores = scores_of(call, product(held, kv[0]), query[:, None], key[None, :], sizes, scale, READINGS, CAUSAL)
         higher = tl.maximum(peak, tl.max(scores, 1))
         terms, shrink = tl.exp2((scores - higher[:, None]) * LOG2E), tl.exp2((peak - higher) * LOG2E)
-        sums = dot(narrow(terms, T), kv[1], sums * shrink[:, None], False)
+        sums = dot(narrow(terms, T), kv[1], sums * shrink[:, None])
         # Every eighth key is in the same thread, so these totals need no shuffles until the end.
         peak, totals = higher, tl.fma(totals, shrink[:, None], tl.sum(tl.reshape(terms, (M, N // 8, 8)), 1))
-    total = tl.sum(totals, 1)
+    # In pairs, so that the order does not depend on the layout that the compiler picks.
+    total = tl.sum(tl.sum(tl.sum(tl.reshape(totals, (M, 2, 2, 2)), 3), 2), 1)
     nothing = total == 0
     total = tl.where(nothing, 1.0, total)
     result = sums * (1 / total)[:, None]
@@ -111,7 +112,7 @@ def _query_gradients(
             kv = read_keys(own, key, sizes, D, DV, READINGS)
             tile = gradients(own, held[m], kv, deltas[m], query, key, sizes, scale, READINGS, CAUSAL, 1)
             d_scores = tile[0] * tile[1]
-            grown += (dot(narrow(d_scores, T), kv[0], sums[m], False),)
+            grown += (dot(narrow(d_scores, T), kv[0], sums[m]),)
             total = d_scores if m == 0 else tl.fma(d_scores, (member + m < members).to(tl.float32), total)
         sums = grown
         if READINGS[SECOND] >= 0:
@@ -127,9 +128,9 @@ def _query_gradients(
 def _add_product(sums: tensor, a: tensor, b: tensor) -> tensor:
     if a.dtype == tl.float32:  # noqa: SIM108
         # One chain over all of a group's queries would lose digits. Triton would fold a plain `+` back into it.
-        sums = tl.fma(dot(a, b, tl.zeros_like(sums), False), 1.0, sums)
+        sums = tl.fma(dot(a, b, tl.zeros_like(sums)), 1.0, sums)
     else:
-        sums = dot(a, b, sums, False)
+        sums = dot(a, b, sums)
     return sums
 
 

@@ -25,7 +25,7 @@ from opreg.backends.triton.common import LOG2E, dot
 
 @triton.jit
 def product(a: tensor, b: tensor) -> tensor:
-    return dot(a, tl.trans(b), tl.zeros((a.shape[0], b.shape[0]), tl.float32), False)
+    return dot(a, tl.trans(b), tl.zeros((a.shape[0], b.shape[0]), tl.float32))
 
 
 @triton.jit

@@ -11,6 +11,8 @@ from opreg.accelerator import triton_interprets
 # The interpreter has no libdevice, and truncates to bfloat16. The functions below make up for that.
 INTERPRETED = constexpr(triton_interprets())
 NVIDIA = constexpr(torch.version.hip is None)
+# For products of float32: three on the tensor cores, which keep 21 bits, as in SDPA's kernels.
+NEARLY_FLOAT32 = constexpr("tf32x3" if NVIDIA else "ieee")
 
 LOG2E = constexpr(1.4426950408889634)
 LOWEST = constexpr(-3.4028234663852886e38)
@@ -65,10 +67,10 @@ def locate(base: tensor, row: tensor, column: tensor, step: tensor, RUN: constex
 
 
 @triton.jit
-def dot(a: tensor, b: tensor, sums: tensor, TF32: constexpr) -> tensor:
+def dot(a: tensor, b: tensor, sums: tensor, PRECISION: constexpr = NEARLY_FLOAT32) -> tensor:
     if INTERPRETED:  # it would multiply the bits of bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision="tf32" if TF32 else "ieee")
+    return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @triton.jit

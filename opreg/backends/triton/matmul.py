@@ -20,7 +20,7 @@ def matmul_tiles(
     a: tensor, b: tensor, out: tensor, batches: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple, out_batch: tl.tuple,
     a_steps: tl.tuple, b_steps: tl.tuple, out_steps: tl.tuple, m: tensor, n: tensor, k: tensor,
     TILE_M: constexpr, TILE_N: constexpr, TILE_K: constexpr, A: constexpr, B: constexpr, OUT: constexpr,
-    TF32: constexpr,
+    PRECISION: constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     tiles_m, tiles_n = tl.cast(tl.cdiv(m, TILE_M), tl.int32), tl.cast(tl.cdiv(n, TILE_N), tl.int32)
@@ -34,7 +34,7 @@ def matmul_tiles(
         inner = multiple(done, TILE_K) + tl.arange(0, TILE_K)
         left = matrix_tile(a, a_start, a_steps, row, inner[None, :], (m, k), A[0], A[1])
         right = matrix_tile(b, b_start, b_steps, column, inner[:, None], (n, k), B[0], B[1])
-        sums = dot(tl.load(left[0], left[1], 0), tl.load(right[0], right[1], 0), sums, TF32)
+        sums = dot(tl.load(left[0], left[1], 0), tl.load(right[0], right[1], 0), sums, PRECISION)
         done += TILE_K
     pointers, inside = matrix_tile(
         out, offset_of(batch, out_batch, batches), out_steps, row, column, (m, n), OUT[0], OUT[1]
@@ -47,7 +47,8 @@ def schedule(form: Matmul, gpu: Gpu) -> list[Launch]:
     batches, m, k, n, steps = seen
     tile_m, tile_n = (16 if size <= 32 else 64 for size in (m, n))
     constants: dict[str, Any] = {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": 16 if k <= 16 else 32}
-    constants |= {"A": seen.reading(0), "B": seen.reading(1), "OUT": seen.reading(2), "TF32": form.allows_tf32()}
+    constants |= {"A": seen.reading(0), "B": seen.reading(1), "OUT": seen.reading(2)}
+    constants["PRECISION"] = "tf32" if form.allows_tf32() else "ieee"
     blocks = batches.count * ceil_div(m, tile_m) * ceil_div(n, tile_n)
     integers: Any = ((batches.count, 1, *batches.sizes), *batches.strides, *steps, m, n, k)
     return [Launch(matmul_tiles, constants, blocks, 1 if tile_m == tile_n == 16 else 4, batches.tensors, integers)]

@@ -67,13 +67,27 @@ struct GeluTanh {
   }
 };
 
+// A value of T. A sum or product of two takes one instruction, where a trip through float32 would take three.
+struct Rounded {
+  u32 word;  // a bfloat16 is in the high half, where it is a float too
+
+  Rounded(float value) : word(same_type<T, half> ? round_two(half{}, value, 0.f) : __float_as_uint(round_to<T>(value))) {}
+  float wide() const { return same_type<T, half> ? half_to_float(word) : __uint_as_float(word); }
+  Rounded times_plus(Rounded factor, Rounded term) const {
+    term.word = multiply_add(T{}, word, factor.word, term.word);
+    return term;
+  }
+  Rounded operator*(Rounded other) const { return times_plus(other, -0.f); }
+  Rounded operator+(Rounded other) const { return times_plus(1.f, other); }
+};
+
 // transformers' two forms of it, which round after every step. Halving is exact, so it may move to the other factor.
 template <class Inner> struct Stepwise : GeluTanh {
-  static float value(float x) { return x * r(fmaf(0.5f, r(tanhf(Inner::inner(x))), 0.5f)); }
+  static float value(float x) { return x * Rounded(tanhf(Inner::inner(x, x).wide())).times_plus(0.5f, 0.5f).wide(); }
 };
 struct GeluNew : Stepwise<GeluNew> {
-  static float inner(float x) { return r(K * r(x + r(C * r(r(x * x) * x)))); }
+  static Rounded inner(float, Rounded x) { return K * (x + C * (x * x * x).wide()).wide(); }
 };
 struct GeluFast : Stepwise<GeluFast> {
-  static float inner(float x) { return r(r(K * x) * r(1.f + r(r(C * x) * x))); }
+  static Rounded inner(float wide, Rounded x) { return Rounded(K * wide) * (Rounded(C * wide) * x + 1.f); }
 };

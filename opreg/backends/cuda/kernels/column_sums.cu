@@ -17,7 +17,7 @@ struct Args {
 
 KERNEL(1024) column_sums(const __grid_constant__ Args args) {
   const i64 start = i64(blockIdx.x) * blockDim.x, column = start + threadIdx.x;
-  float sum[1] = {};
+  float sum[1][1] = {};
   await_inputs();
   for (i64 top = threadIdx.y; top < args.parts && column < args.columns; top += IN_FLIGHT * blockDim.y) {
     float terms[IN_FLIGHT];
@@ -25,7 +25,7 @@ KERNEL(1024) column_sums(const __grid_constant__ Args args) {
       const i64 part = top + i * blockDim.y;
       terms[i] = part < args.parts ? args.partials[part * args.columns + column] : 0.f;
     }
-    UNROLLED(i, IN_FLIGHT) sum[0] += terms[i];
+    UNROLLED(i, IN_FLIGHT) sum[0][0] += terms[i];
   }
   sum_down_block<1024>(sum, [&](int offset, float total) {
     const i64 at = start + offset;

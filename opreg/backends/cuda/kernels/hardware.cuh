@@ -41,6 +41,25 @@ inline u32 round_two(bfloat16, float low, float high) {
 #endif
 }
 
+// a · b + c, rounded once. Of the half types, only one half of a word is used: the high one for bfloat16.
+inline u32 multiply_add(half, u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+inline u32 multiply_add(bfloat16, u32 a, u32 b, u32 c) {
+#if __CUDA_ARCH__ >= 800
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  return round_two(bfloat16{}, 0.f, fmaf(__uint_as_float(a), __uint_as_float(b), __uint_as_float(c)));
+#endif
+}
+
+inline u32 multiply_add(float, u32 a, u32 b, u32 c) {
+  return __float_as_uint(fmaf(__uint_as_float(a), __uint_as_float(b), __uint_as_float(c)));
+}
+
 // A kernel is launched early, so that its start and its index arithmetic overlap the end of the kernel before it. It
 // must come here before it touches global memory. The next kernel may then start early in turn.
 //

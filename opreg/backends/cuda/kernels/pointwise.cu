@@ -98,9 +98,9 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
 
   if constexpr (SUMS > 0) {
     await_inputs();  // a thread may have had no row
-    UNROLLED(k, SUMS) UNROLLED(u, RUNS) {
-      sum_down_block<THREADS>(sums[k][u], [&](int offset, float sum) {
-        const i64 at = start + u * SPAN + offset;
+    UNROLLED(k, SUMS) {
+      sum_down_block<THREADS>(sums[k], [&](int offset, float sum) {
+        const i64 at = start + offset;
         if (at < tensors.width) args.partials[(part * SUMS + k) * tensors.width + at] = sum;
       });
     }

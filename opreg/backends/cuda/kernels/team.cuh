@@ -159,18 +159,16 @@ template <class S> struct ColumnSums {
 
   // All threads of the block must call it.
   void store(i64 width) const {
-    if constexpr (S::present && !STREAMED) {
+    if constexpr (S::present && !STREAMED && ROWS == 1) {
       UNROLLED(u, RUNS) {
-        const i64 start = u * Team::SPAN + (CLUSTER > 1 ? cluster_rank() : 0) * TEAM * N;
-        if constexpr (ROWS == 1) {
-          Row<S>{row}.store({start + threadIdx.x * N, start + threadIdx.x * N < width}, sums[u]);
-        } else {
-          sum_down_block<THREADS>(sums[u], [&](int offset, float sum) {
-            const float value[1] = {sum};
-            ::store<true>(row, start + offset, 1, rounded<typename S::type>(value), start + offset < width);
-          });
-        }
+        const i64 at = u * Team::SPAN + ((CLUSTER > 1 ? cluster_rank() : 0) * TEAM + threadIdx.x) * N;
+        Row<S>{row}.store({at, at < width}, sums[u]);
       }
+    } else if constexpr (S::present && !STREAMED) {
+      sum_down_block<THREADS>(sums, [&](int column, float sum) {
+        const float value[1] = {sum};
+        ::store<true>(row, column, 1, rounded<typename S::type>(value), column < width);
+      });
     }
   }
 };

@@ -60,19 +60,20 @@ template <int COUNT> struct Tensors {
   }
 };
 
-// Adds `values` over threadIdx.y, always in the same order, and gives each sum to `sink(column, sum)`. Thread x holds
-// the columns x * N .. x * N + N. All threads of the block must call it.
-template <int THREADS, class Sink> void sum_down_block(const float (&values)[N], Sink sink) {
+template <int COUNT> struct alignas(16) Terms { float all[COUNT]; };  // aligned, so that a thread stores four at once
+
+// Adds `values` over threadIdx.y, always in the same order, and gives each sum to `sink(column, sum)`. Run u of thread x
+// starts at column (u * blockDim.x + x) * N. All threads of the block must call it.
+template <int THREADS, int COUNT, class Sink> void sum_down_block(const float (&values)[COUNT][N], Sink sink) {
   if (blockDim.y == 1) {
-    UNROLLED(i, N) sink(threadIdx.x * N + i, values[i]);
+    UNROLLED(u, COUNT) UNROLLED(i, N) sink((u * blockDim.x + threadIdx.x) * N + i, values[u][i]);
     return;
   }
-  struct alignas(16) Terms { float all[THREADS * N]; };  // so that a thread stores four at once
-  float* terms = shared<Terms>().all;
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, columns = blockDim.x * N;
-  UNROLLED(i, N) terms[thread * N + i] = values[i];
+  float* terms = shared<Terms<THREADS * COUNT * N>>().all;
+  const int columns = COUNT * blockDim.x * N;
+  UNROLLED(u, COUNT) UNROLLED(i, N) terms[((threadIdx.y * COUNT + u) * blockDim.x + threadIdx.x) * N + i] = values[u][i];
   __syncthreads();
-  for (int column = thread; column < columns; column += blockDim.x * blockDim.y) {
+  for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < columns; column += blockDim.x * blockDim.y) {
     float sum = 0.f;
     for (int y = 0; y < blockDim.y; ++y) sum += terms[y * columns + column];
     sink(column, sum);
