@@ -34,6 +34,7 @@ def test_by_default_the_fallback_is_traced_and_a_named_backend_is_not(define):
         ("rms_norm", 2048, True, True),
         ("rms_norm", 2048, False, False),
         ("rms_norm", 8, True, False),
+        ("bias_act", 2048, True, True),
         ("softmax", 2048, False, True),
         ("attention", 32, False, True),
         ("attention", 32, True, True),
@@ -41,7 +42,8 @@ def test_by_default_the_fallback_is_traced_and_a_named_backend_is_not(define):
 )
 def test_a_kernel_that_beats_inductor_is_kept_but_not_exported(name, tokens, training, kept, gpu):
     arguments = next(iter(record_of(name).benchmarks.values()))(Make(gpu, torch.bfloat16), tokens)
-    differentiable(name, arguments)[0].requires_grad_(training)
+    for tensor in differentiable(name, arguments):
+        tensor.requires_grad_(training)
     op, graphs = opreg.get_op(name), []
     torch.compile(op, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(**arguments)
     assert ("ops.opreg" in graphs[0]) == kept

@@ -69,6 +69,7 @@ def test_out_may_not_be_an_operand(backend, device):
     [
         ((1024, 7, 5, 8), None),
         ((96, 197, 64, 197), None),
+        ((63, 1459, 17, 1459), None),
         ((32, 128, 128, 512), "aligned to 16 bytes"),
         ((1, 4097, 4097, 4097), "aligned to 2 bytes"),
         ((1, 70, 1061, 65), "a long K with few results"),

@@ -53,9 +53,15 @@ def _gated_sharding(x: Tensor, up: Tensor | None, *rest: Any) -> sharding.Split:
     return (sharding.rowwise if up is None else sharding.elementwise)(x, up, *rest)
 
 
-def _packed_in_training(call: Call) -> bool:
-    """Inductor's backward is slow where it must join the two halves."""
-    return call.argument("up") is None and in_large_training(call)
+def _sums_a_bias(call: Call) -> bool:
+    """Inductor's backward takes a second pass for a bias's gradient."""
+    bias = call.argument("bias")
+    return bias is not None and bias.requires_grad and in_large_training(call)
+
+
+def _gated_beats_inductor(call: Call) -> bool:
+    """Its backward is also slow where it must join the two halves."""
+    return (call.argument("up") is None and in_large_training(call)) or _sums_a_bias(call)
 
 
 def _gated_parts(name: str, activation: str) -> Any:
@@ -67,7 +73,7 @@ def _gated_parts(name: str, activation: str) -> Any:
         "check": check,
         "gradient": Gradient(("x", "up", "bias"), gradient),
         "sharding": _gated_sharding,
-        "beats_inductor": _packed_in_training,
+        "beats_inductor": _gated_beats_inductor,
     }
 
 
@@ -119,7 +125,7 @@ def _gelu_and_mul_gradient(on: Any, grads: Any, needs: Any, x: Any, up: Any, bia
     check=_check_gelu_and_mul,
     gradient=Gradient(("x", "up", "bias"), _gelu_and_mul_gradient),
     sharding=_gated_sharding,
-    beats_inductor=_packed_in_training,
+    beats_inductor=_gated_beats_inductor,
 )
 def gelu_and_mul(
     x: Tensor,
@@ -190,6 +196,7 @@ def _bias_act_gradient(on: Any, grads: Any, needs: Any, x: Any, bias: Any, act: 
     check=_check_bias_act,
     gradient=Gradient(("x", "bias"), _bias_act_gradient, lambda x, bias, act, out: ("x",) if act == "identity" else ()),
     sharding=sharding.elementwise,
+    beats_inductor=_sums_a_bias,
 )
 def bias_act(x: Tensor, bias: Tensor | None = None, act: str = "identity", *, out: Tensor | None = None) -> Tensor:
     """act(x + bias), rounded once. `act` is `"identity"`, `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
@@ -217,6 +224,7 @@ def _dropout_add_unused(x: Any, bias: Any, residual: Any, keep: Any, p: float, g
     check=forms.dropout_add,
     gradient=Gradient(("x", "bias", "residual", "gate"), _dropout_add_gradient, _dropout_add_unused),
     sharding=sharding.elementwise,
+    beats_inductor=_sums_a_bias,
 )
 def bias_dropout_add(
     x: Tensor,

@@ -30,6 +30,7 @@ MOST_PADDING = 1.7  # work that a large tile may do for each unit that small one
 # win. The better the alignment, the better cuBLAS's own kernels.
 WINS = {1: (1 << 11, 1 << 32), 2: (1 << 10, 1 << 31), 8: (128, 1 << 25)}
 SMALL_SIDE = 40  # batches of matrices up to this size win however many there are
+SKINNY_SIDE = 32  # and so do unaligned ones with a side this short, where memory is the limit
 # cuBLAS splits a long K among blocks, which pays when there are few tiles: past this K, and this much more a tile.
 LONG_K, LONG_K_PER_TILE = 512, 5
 
@@ -61,7 +62,8 @@ def why_cublas(form: Matmul, gpu: Gpu) -> str | None:
     run = min([_RUN_CLASS[seen.reading(i)[1]] for i in range(3)])
     most_k, most_products = WINS[run]
     tiles, small = _tiles(seen, 32), max(seen.m, seen.k, seen.n) <= SMALL_SIDE
-    if seen.k > most_k or (tiles * 32 * 32 * max(seen.k, 32) > most_products and not small):
+    skinny = run == 1 and min(seen.m, seen.k, seen.n) <= SKINNY_SIDE
+    if seen.k > most_k or (tiles * 32 * 32 * max(seen.k, 32) > most_products and not (small or skinny)):
         return f"cuBLAS is faster at this size, for operands aligned to {2 * run} bytes"
     if seen.k > LONG_K + LONG_K_PER_TILE * tiles:
         return "cuBLAS is faster for a long K with few results"
