@@ -117,3 +117,14 @@ def test_memory_stays_near_that_of_the_inputs(op, backend, gpu):
     before = torch.cuda.memory_allocated()
     with_gradients(op, grad, *inputs)
     assert torch.cuda.max_memory_allocated() - before < 3 * sum(x.nbytes for x in inputs)
+
+
+def test_autocast_leaves_the_bias_unrounded(device):
+    q, k, v = (
+        torch.zeros(1, 1, 16, device=device),
+        torch.zeros(1, 2, 16, device=device),
+        torch.eye(2, 16, device=device),
+    )
+    with torch.autocast(device.type, torch.bfloat16):
+        out = opreg.ops.attention(q, k, v[None], bias=torch.tensor([1001.0, 1000.0], device=device))
+    assert_close([out[0, 0, :2]], [torch.tensor([1.0, 0.0], device=device).double().softmax(0)], torch.bfloat16)

@@ -124,8 +124,9 @@ def attention(
 
 
 def _not_for_sdpa(call: Call) -> str | None:
-    form, cpu_inference = call.form, call.device.type == "cpu" and not call.recording
-    fits = fallback.fits_sdpa(form.q, form.v, None if cpu_inference else form.biases, form.scale)
+    form = call.form
+    takes_biases = call.device.type == "cpu" and not call.recording and not torch.is_autocast_enabled("cpu")
+    fits = fallback.fits_sdpa(form.q, form.v, None if takes_biases else form.biases, form.scale)
     return None if fits else "SDPA would give another result"
 
 

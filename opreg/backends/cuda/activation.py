@@ -41,8 +41,8 @@ def schedule(form: Pointwise, gpu: Gpu) -> list[Launch]:
         run = min(run, 4)
     streams = sum(tensor is not None and len(tensor.shape) == len(form.shape) for tensor, _ in form.inputs)
     total = rows.count * rows.width // run
-    large, spare = total >= LARGE_LAUNCH, ceil_pow2(total // LARGE_LAUNCH + 1)  # runs that leave enough threads
-    runs = min(ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * min(streams, 2)), spare) if large else 1
+    large, wanted = total >= LARGE_LAUNCH, ceil_div(BYTES_IN_FLIGHT, run * x.dtype.itemsize * max(min(streams, 2), 1))
+    runs = min(wanted, ceil_pow2(total // LARGE_LAUNCH + 1))  # few enough to leave threads for the whole GPU
     runs = min(runs, MOST_SUM_RUNS) if form.sums else runs
 
     threads = SUM_THREADS if form.sums else THREADS

@@ -14,7 +14,7 @@ from opreg.ops.norm import FORWARD_OPS, norm_backward
 # would spill under the first.
 FORWARD = Limits(elements=16, team=1024, most_elements=32, block=256), 1024
 HEAVY_FORWARD = Limits(elements=8, team=1024, most_elements=16, block=256), 896
-LOADED_FORWARD = 32, 768  # and so would one beside so many elements
+LOADED_ELEMENTS, LOADED_THREADS = 32, 768  # a residual beside this many elements needs more registers too
 BACKWARD = Limits(elements=16, team=512, most_elements=16, block=512)
 BACKWARD_THREADS = 512
 # Up to this width a cluster of two small teams beats one large team, because more blocks fit and overlap.
@@ -26,8 +26,8 @@ def forward(form: Norm, gpu: Gpu) -> list[Launch]:
     rows = form.rows()
     limits, threads = HEAVY_FORWARD if form.residual is not None and rows.run(form.x.dtype) < 8 else FORWARD
     team = Team.of(rows, form.x.dtype, gpu, limits).fitted(rows.width)
-    if form.residual is not None and team.runs * team.run >= LOADED_FORWARD[0]:
-        threads = LOADED_FORWARD[1]
+    if form.residual is not None and team.runs * team.run >= LOADED_ELEMENTS:
+        threads = LOADED_THREADS
     beside_x = sum(
         tensor.element_size() // 2 for tensor in (form.weight, form.bias, form.residual) if tensor is not None
     )

@@ -1,7 +1,7 @@
 """Attention in torch: SDPA where it gives the stated result, and the plain formula elsewhere.
 
-With a bias its fused backward is wrong for a row whose bias is huge, and its GPU kernels round a sum of biases. So a
-bias goes through SDPA only in inference on a CPU.
+With a bias its fused backward is wrong for a row whose bias is huge, and on a GPU or under autocast the bias is
+rounded to q's dtype. So a bias goes through SDPA only in plain inference on a CPU.
 """
 
 import math
@@ -35,16 +35,16 @@ def _additive(q: Tensor, keep: Tensor | None, biases: list[Tensor]) -> Tensor:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Any, scale: float | None, causal: bool) -> Tensor:
     queries, keys = q.shape[-2], k.shape[-2]
-    is_causal = (
-        causal and mask is None and not as_list(bias) and bool(queries == keys)
-    )  # SDPA aligns to the first key, and we to the last
+    biases = as_list(bias)
+    # SDPA aligns to the first key, and we to the last.
+    is_causal = causal and mask is None and not biases and bool(queries == keys)
     keep = kept(mask, causal and not is_causal and queries != 1, (queries, keys), q.device)
 
     def four_dimensional(x: Tensor) -> Tensor:
         return x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:])
 
     hidden = None
-    if biases := as_list(bias):
+    if biases:
         keep = four_dimensional(_additive(q, keep, biases).expand(*q.shape[:-3], -1, -1, -1))
     elif keep is not None:  # some of SDPA's GPU kernels give NaN for a row with nothing left
         keep = keep[(None,) * (q.ndim - keep.ndim)]

@@ -25,12 +25,8 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float)
 def _rms_norm_in_place(call: Call) -> Run:
     """On a CPU the builtin makes a new tensor at each step, the squares included. This scales a single one."""
     form = call.form
-    eps, share = (
-        torch.tensor(
-            form.eps, dtype=arithmetic_dtype(form.x if form.residual is None else form.residual), device="cpu"
-        ),
-        1 / form.x.shape[-1],
-    )
+    rows = form.x if form.residual is None else form.residual
+    eps, share = torch.tensor(form.eps, dtype=arithmetic_dtype(rows), device="cpu"), 1 / rows.shape[-1]
 
     def normed(x: Tensor, weight: Tensor | None, weight_offset: float, dtype: torch.dtype) -> Tensor:
         wide = widen(x)
