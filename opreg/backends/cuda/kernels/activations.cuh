@@ -83,11 +83,11 @@ struct Rounded {
 
 // transformers' two forms of it, which round after every step. Halving is exact, so it may move to the other factor.
 template <class Inner> struct Stepwise : GeluTanh {
-  static float value(float x) { return x * Rounded(tanhf(Inner::inner(x).wide())).times_plus(0.5f, 0.5f).wide(); }
+  static float value(float x) { return x * Rounded(tanhf(Inner::inner(x, x).wide())).times_plus(0.5f, 0.5f).wide(); }
 };
 struct GeluNew : Stepwise<GeluNew> {
-  static Rounded inner(Rounded x) { return K * (x + C * (x * x * x).wide()).wide(); }
+  static Rounded inner(float, Rounded x) { return K * (x + C * (x * x * x).wide()).wide(); }
 };
 struct GeluFast : Stepwise<GeluFast> {
-  static Rounded inner(float x) { return Rounded(K * x) * (Rounded(C * x) * x + 1.f); }
+  static Rounded inner(float wide, Rounded x) { return Rounded(K * wide) * (Rounded(C * wide) * x + 1.f); }
 };
