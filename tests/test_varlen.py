@@ -180,12 +180,6 @@ def test_huge_scores_pick_one_value(backend, device):
     assert_close([get(PACKED, backend)(q, k, v, ends, scale=3.3)], [expected], q.dtype)
 
 
-def test_training_takes_the_cuda_backend_only_by_name(gpu):
-    arguments = good_call(PACKED, Make(gpu, torch.bfloat16))
-    arguments["q"].requires_grad_()
-    assert opreg.ops.packed_attention.explain(**arguments).backend != "cuda"
-
-
 def test_a_cache_of_no_pages_gives_zeros(backend, device):
     make = Make(device, torch.bfloat16)
     arguments = good_call(PAGED, make, lengths=[0, 0])

@@ -79,8 +79,7 @@ def packed_attention(
     device-side assert on a GPU. The kernels take head sizes up to 256, or 128 in float32, and on NVIDIA need sm_80.
 
     The cuda backend needs Hopper, half precision, contiguous heads whose sizes and addresses are multiples of 16 bytes,
-    a positive scale and a cap of at most 256. Triton takes the rest, and all training unless cuda is asked for by name.
-    The cuda backward is experimental: its gradients have not been checked on a GPU for heads of up to 128.
+    a positive scale and a cap of at most 256. Triton takes the rest.
 
     The torch backend takes one sequence at a time, for which a large call waits for the GPU. When it is traced or
     captured it scores every query against every key instead, and a NaN may then reach other sequences.

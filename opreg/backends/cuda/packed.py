@@ -69,12 +69,6 @@ def _supports_backward(
     return varlen.supports(q, k, v) or varlen.supports(grad, out, out if remainder is None else remainder)
 
 
-def _why_not_by_default(problem: Packed, gpu: Gpu) -> str | None:
-    return None if problem.row_stats is None else "the backward is experimental, and runs only when asked for by name"
-
-
 why_not = varlen.why_not
-register([packed_attention], schedule, declines=why_not, slower=_why_not_by_default, supports=varlen.supports)
-register(
-    [packed_attention_backward], schedule, declines=why_not, slower=_why_not_by_default, supports=_supports_backward
-)
+register([packed_attention], schedule, declines=why_not, supports=varlen.supports)
+register([packed_attention_backward], schedule, declines=why_not, supports=_supports_backward)
