@@ -80,6 +80,27 @@ inline u32 fma_bits(float, u32 a, u32 b, u32 c) {
   return __float_as_uint(fmaf(__uint_as_float(a), __uint_as_float(b), __uint_as_float(c)));
 }
 
+// The larger of each pair of elements in two words. As in `fmaxf`, a NaN loses to any number.
+inline u32 max_bits(half, u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return round_pair(half{}, fmaxf(half_to_float(a), half_to_float(b)), fmaxf(half_to_float(a >> 16), half_to_float(b >> 16)));
+#endif
+}
+
+inline u32 max_bits(float, u32 a, u32 b) { return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b))); }
+
+inline u32 max_bits(bfloat16, u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return max_bits(0.f, a << 16, b << 16) >> 16 | max_bits(0.f, a & 0xffff0000u, b & 0xffff0000u) & 0xffff0000u;
+#endif
+}
+
 // Waits for the stream's previous kernel, under programmatic dependent launch (PDL), and lets the next one start. With
 // PDL a kernel's launch and index arithmetic overlap the end of the previous kernel, so every thread must call this
 // before it touches global memory.
@@ -191,6 +212,18 @@ struct MBarrier {
         "{ .reg .u32 to, bar; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bar, %1, %2;"
         "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [bar]; }"
         ::"r"(shared_address(address)), "r"(shared_address(this)), "r"(rank), "f"(value) : "memory");
+  }
+  void store_async(int rank, uint4* address, uint4 value) {
+    asm volatile(
+        "{ .reg .u32 to, bar; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bar, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [bar]; }"
+        ::"r"(shared_address(address)), "r"(shared_address(this)), "r"(rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+        : "memory");
+  }
+  // `arrive_expect_tx` at the barrier of the block `rank`, for when only the sender knows how many bytes will come.
+  void arrive_expect_tx_at(int rank, int bytes) {
+    asm volatile("{ .reg .u32 bar; mapa.shared::cluster.u32 bar, %0, %1; mbarrier.arrive.expect_tx.shared::cluster.b64 _, [bar], %2; }"
+                 ::"r"(shared_address(this)), "r"(rank), "r"(bytes) : "memory");
   }
   // Waits until a phase completes. Phases are numbered from 0, and phase -1 is always complete.
   void wait(int phase) {
