@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opreg.backends.torch import sampling as fallback
 from opreg.core.call import find_tensors
+from opreg.ops.common import gpu_modules
 from opreg.problems import sampling as problems
 from opreg.registry import define
 from opreg.sharding import Split
@@ -15,7 +16,14 @@ def _sharding(*args: Any) -> Split:
     return Split([(0, None)[: x.ndim] for x in find_tensors(args)[1]], [(0,)])
 
 
-@define("sample", check=problems.sample, differentiable=False, batch_invariant=True, sharding=_sharding)
+@define(
+    "sample",
+    check=problems.sample,
+    differentiable=False,
+    batch_invariant=True,
+    sharding=_sharding,
+    kernel_modules=gpu_modules("sampling"),
+)
 def sample(
     logits: Tensor,
     uniform: Tensor,

@@ -10,6 +10,8 @@ from opreg.core.checks import Expect
 from opreg.core.problem import Problem
 from opreg.core.spec import TensorSpec
 
+MAX_TEMPERATURE = 2.0**126  # float32 holds it and its reciprocal
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sampling(Problem):
@@ -21,6 +23,25 @@ class Sampling(Problem):
     top_k: int | Tensor
     top_p: float | Tensor
     min_p: float | Tensor
+
+    @property
+    def unit(self) -> float:
+        """The integer mass of a row's likeliest token: as large as lets the row's total fit an int64."""
+        return float(1 << 62) / self.logits.shape[1]
+
+    def options(self) -> dict[str, tuple[Tensor | None, float]]:
+        """Each option as the kernels take it: its tensor and 0, or None and its number. Only top_k's is an int."""
+        options = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
+        split: dict[str, tuple[Tensor | None, float]] = {}
+        for name, value in options.items():
+            by_row, number = (value, 0) if isinstance(value, Tensor) else (None, value)
+            split[name] = by_row, number if name == "top_k" else 1.0 * number
+        return split
+
+    def too_large(self) -> str | None:
+        """Why the kernels, which count rows and classes in 32 bits, cannot take the call, or None."""
+        rows, classes = self.logits.shape
+        return "the kernel takes fewer than 2^30 rows and classes" if rows >= 1 << 30 or classes >= 1 << 30 else None
 
 
 def sample(
@@ -49,4 +70,7 @@ def sample(
         expect.integer("top_k", top_k)
         if top_k < 0:
             raise expect.value("top_k", "not be negative", f"is {top_k}. Pass 0 to keep all tokens")
+        top_k = top_k if top_k < logits.shape[1] else 0
+    if not isinstance(temperature, Tensor):
+        temperature = min(temperature, MAX_TEMPERATURE)
     return Sampling((TensorSpec((rows,), torch.int64),), logits, uniform, temperature, top_k, top_p, min_p)

@@ -37,6 +37,19 @@ def _call(make: Make, tokens: int, classes: int = 96, spread: float = 3.0, **opt
     return given(logits=times(spread, tokens, classes), uniform=uniform, **options)(make)
 
 
+def peaked(make: Make, tokens: int, classes: int) -> Tensor:
+    """Logits like a language model's: a few likely tokens, mostly of low id, above noise that falls with the id."""
+    log_rank = torch.arange(1, classes + 1, device=make.device).log()
+    noise = 2 * make.normal(tokens, classes, dtype=torch.float32) - 0.8 * log_rank
+    is_likely = make.uniform(tokens, classes, dtype=torch.float32) < 30 / log_rank.exp()
+    lift = -2.5 * make.uniform(tokens, classes, dtype=torch.float32).clamp(min=1e-4).log()
+    return (noise + (8 + lift) * is_likely).to(make.dtype)
+
+
+def _peaked_call(make: Make, tokens: int, classes: int = 128_256, **options: object) -> Arguments:
+    return _call(make, tokens, 1, 1.0, **options) | {"logits": peaked(make, tokens, classes)}
+
+
 def _for_each_row(make: Make, tokens: int, classes: int = 96) -> Arguments:
     """Every option is a tensor, and is off in about a quarter of the rows."""
 
@@ -70,9 +83,11 @@ def _swept(case: SweepCase) -> Arguments:
     return _call(case.make, case.tokens, 1, top_k=50, top_p=0.9) | {"logits": case.rows()}
 
 
-def usual(logits: Tensor, uniform: Tensor, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+def usual(logits: Tensor, uniform: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
     """transformers' filters, which sort the whole row for top-p, and then a draw in order of id."""
-    x = logits.float()
+    if temperature == 0:
+        return logits.argmax(1)
+    x = logits.float() if temperature == 1 else logits.float() / temperature
     x = x.masked_fill(x < x.topk(top_k).values[:, -1:], -torch.inf) if top_k else x
     if top_p < 1:
         ordered, order = x.sort()
@@ -100,6 +115,9 @@ add_record(
         thorough={
             "one-class": partial(_five, classes=1, top_k=4),
             "vocabulary": partial(_for_each_row, tokens=8, classes=128_256),
+            "peaked-odd-vocabulary": partial(_peaked_call, tokens=5, classes=50_257, temperature=0.8, top_p=0.9),
+            "large-k": partial(_five, classes=20_000, top_k=3000, top_p=0.95),
+            "many-ties": lambda make: _ties(make, top_k=3) | {"logits": make.integers(4, 40, 2000).to(make.dtype)},
             "cold": partial(_five, spread=1000.0, temperature=1e-30),
         },
         invalid={
@@ -112,7 +130,9 @@ add_record(
         sizes={"forward": (1, 16, 256), "training": (256,)},
         benchmarks={
             "128256 classes, top-k and top-p": partial(_call, classes=128_256, top_k=50, top_p=0.9),
-            "top-p": partial(_call, classes=128_256, top_p=0.9),
+            "top-p, peaked": partial(_peaked_call, top_p=0.9),
+            "top-p, a wide nucleus": partial(_call, classes=128_256, top_p=0.9),
+            "greedy": partial(_call, classes=128_256, temperature=0),
         },
         eager=lambda **arguments: partial(usual, **arguments),
         drawn=_drawn,

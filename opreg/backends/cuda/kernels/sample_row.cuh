@@ -1,0 +1,140 @@
+// How a cluster reads a row of logits, again and again, and how a logit becomes an integer key or an integer mass.
+//
+// The row stays in the caches, not in registers, so one kernel serves any width. The first pass notes the maxima of what
+// each thread has read. A later pass names the lowest logit that it cares about, and reads only what reaches that.
+#pragma once
+
+constexpr int WARPS = THREADS / 32;
+constexpr int VEC = 16 / sizeof(T);
+constexpr float FLOAT_MAX = 3.402823466e38f;
+
+// An integer in the order of the floats. Both zeros have key 0, and the bits that a T never sets are left out.
+constexpr int UNSET_BITS = same_type<T, bfloat16> ? 16 : same_type<T, half> ? 13 : 0;
+
+inline int key_of(float logit) {
+  const int bits = __float_as_int(logit), size = (bits & 0x7fffffff) >> UNSET_BITS;
+  return bits < 0 ? -size : size;
+}
+
+inline float logit_of(int key) { return __uint_as_float(u32(key < 0 ? -key : key) << UNSET_BITS | key & 0x80000000u); }
+
+// Turns a logit into its probability relative to the likeliest token's, as an integer of which that token has `unit`.
+struct Masses {
+  const float highest, temperature, unit, scale = __frcp_rn(temperature) * LOG2E;
+
+  // `fminf` is for an infinite logit, which less itself is NaN.
+  u64 operator()(float logit) const { return u64(fast_exp2(fminf((logit - highest) * scale, 0.f)) * unit); }
+
+  // The same, but 0 for NaN and below `floor`. It does not branch, so a vector's exponentials overlap.
+  u64 operator()(float logit, float floor) const { return (*this)(logit >= floor ? logit : -infinity()); }
+
+  // A finite logit below which every token has less than `mass`. The margin covers the rounding.
+  float floor(float mass) const {
+    return fmaxf(highest - (__log2f(unit) - __log2f(fmaxf(mass, 1.f)) + 0.01f) * (1 / LOG2E) * temperature, -FLOAT_MAX);
+  }
+};
+
+// Warps take 32 vectors at a time, from each block in turn. The likely tokens of a real vocabulary lie close together,
+// and this spreads them over the blocks and the lanes.
+//
+// A RAGGED row starts `lead` elements past a 16-byte boundary, or ends off one. Vectors stay aligned in memory, so the
+// first and the last are read by element. Whatever lies outside the row reads as NaN, which fails every comparison.
+class LogitRow {
+  static constexpr int STRIDE = CLUSTER * THREADS * VEC;  // elements between two vectors of a thread
+  static constexpr int BATCH = 4;                         // vectors that a thread has in flight
+  static constexpr int SLOTS = 8;                         // maxima[s] covers the batches s, s + SLOTS, and so on
+  using Logits = Vec<T, VEC>;
+
+  const i64 step;
+  const int first;
+  float maxima[SLOTS];
+
+  bool is_whole(int at) const { return RAGGED ? at >= 0 && at + VEC <= width : at < width; }
+
+  Logits by_element(int at) const {
+    Logits logits = {};
+    UNROLLED(i, VEC) {
+      u32 bits = ~0u >> 32 - 8 * sizeof(T);
+      load_if<sizeof(T)>(u32(at + i) < u32(width), data + (at + i) * step, &bits);
+      logits.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
+    }
+    return logits;
+  }
+
+  // Calls `body(logits, index of their first)` for COUNT of this thread's vectors, once all their loads have started.
+  template <int COUNT, class Body> void read(int start, Body body) const {
+    Logits batch[COUNT];
+    UNROLLED(u, COUNT) {
+      const int at = start + u * STRIDE;
+      if constexpr (STRIDED) {
+        batch[u] = by_element(at);
+      } else {
+        UNROLLED(w, 4) batch[u].words[w] = ~0u;
+        load_if<16>(is_whole(at), data + at, batch[u].words);
+      }
+    }
+    UNROLLED(u, COUNT) {
+      const int at = start + u * STRIDE;
+      if (RAGGED && at < width && !is_whole(at)) batch[u] = by_element(at);
+      body(batch[u], at, u);
+    }
+  }
+
+  static float largest(const Logits& logits) {
+    const auto& words = logits.words;
+    const Vec<T, 4 / sizeof(T)> word = {max_bits(T{}, max_bits(T{}, words[0], words[1]), max_bits(T{}, words[2], words[3]))};
+    return fmaxf(word[0], word[4 / sizeof(T) - 1]);
+  }
+
+ public:
+  const T* const data;
+  const int width, lead;
+
+  LogitRow(const T* data, int width, i64 step, int rank)
+      : step(STRIDED ? step : 1), first(((threadIdx.x / 32 * CLUSTER + rank) * 32 + threadIdx.x % 32) * VEC),
+        data(data), width(width), lead(RAGGED ? u64(data) % 16 / sizeof(T) : 0) {}
+
+  // The first pass. Returns the largest of this thread's logits.
+  float scan() {
+    constexpr int TOGETHER = STRIDED ? 1 : 2;  // batches: this pass has registers to spare
+    UNROLLED(s, SLOTS) maxima[s] = -infinity();
+    for (int start = first - lead; start < width; start += SLOTS * BATCH * STRIDE) {
+      UNROLLED(group, SLOTS / TOGETHER) {
+        const int s = group * TOGETHER;
+        if (start + s * BATCH * STRIDE >= width) break;
+        read<TOGETHER * BATCH>(start + s * BATCH * STRIDE, [&](const Logits& logits, int, int u) {
+          maxima[s + u / BATCH] = fmaxf(maxima[s + u / BATCH], largest(logits));
+        });
+      }
+    }
+    float result = maxima[0];
+    UNROLLED(s, SLOTS) result = fmaxf(result, maxima[s]);
+    return result;
+  }
+
+  // Calls `body(logits, index of their first)` for each of this thread's vectors that has a logit of at least `floor`.
+  template <class Body> void each_vector(float floor, Body body) const {
+    u32 slots = 0;
+    UNROLLED(s, SLOTS) slots |= u32(maxima[s] >= floor) << s;
+    for (; slots; slots &= slots - 1) {
+#pragma unroll 1
+      for (int start = first - lead + (__ffs(slots) - 1) * BATCH * STRIDE; start < width; start += SLOTS * BATCH * STRIDE) {
+        read<BATCH>(start, [&](const Logits& logits, int at, int) {
+          if (largest(logits) >= floor) body(logits, at);
+        });
+      }
+    }
+  }
+
+  // Calls `body(logit, index)` for each of this thread's logits of at least `floor`.
+  template <class Body> void each(float floor, Body body) const {
+    each_vector(floor, [&](const Logits& logits, int at) { UNROLLED(i, VEC) if (logits[i] >= floor) body(logits[i], at + i); });
+  }
+
+  // Any one logit, or NaN outside the row.
+  float operator[](int index) const {
+    Vec<T, 1> logit = {~0u};
+    load_if<sizeof(T)>(u32(index) < u32(width), data + index * step, logit.words);
+    return logit[0];
+  }
+};
