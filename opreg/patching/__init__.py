@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from opreg.patching import attention, classes, layers, loss, remainder
+from opreg.patching import attention, classes, generation, layers, loss, remainder
 from opreg.patching.classes import Match
 from opreg.patching.fusion import warn_unfused
 from opreg.patching.guards import Refusal
@@ -38,6 +38,7 @@ def patch(model: nn.Module, *, fused_loss: bool = False) -> PatchReport:
     """Run `model`'s attention, rotary embedding, RMS norms, gated MLPs, GELUs and loss on opreg's ops.
 
     Other models are untouched. Attention is routed call by call, on a GPU, wherever the ops see the same keys.
+    There, `generate` also replays its decode steps from a CUDA graph.
 
     A module is swapped only if the op accounts for all that its code does, and runs that code again if a setting or
     a function that it depends on changes. With `fused_loss`, a call with labels in training mode never holds all the
@@ -55,7 +56,7 @@ def patch(model: nn.Module, *, fused_loss: bool = False) -> PatchReport:
             match, op, reason = (None, None, _NO_LABELS) if module in unlabelled else _examine(module, fused_loss)
             if loss.has_head(module):
                 unlabelled.update(loss.without_labels(module))
-            matches.append((module, match))
+            matches.append((module, match or generation.find(module)))
             if match and match.swap.kind == "gated_mlp":
                 fused_away.update(module.children())
             if op:

@@ -15,6 +15,7 @@ from opreg.patching.call_sites import calls_of
 from opreg.patching.classes import Match, Swap, has_foreign_forward, kind, stock_class, swap_of
 from opreg.patching.dry_run import forward_obstacle
 from opreg.patching.fusion import head_obstacle, run_fused, warn_unfused, weight_obstacle
+from opreg.patching.generation import generation
 from opreg.patching.guards import Guard, Refusal
 from opreg.patching.next_token import causal_lm_loss
 from opreg.sharding import is_dtensor
@@ -67,7 +68,8 @@ def find(model: Any) -> Match | None:
     guard = Guard()
     guard.pin_attribute(loss_utils, "ForCausalLMLoss")
     guard.require(f"{guard.constant(_chooses_usual_loss)}(self, {guard.constant(loss_utils)})")
-    return Match(swap_of(model) or PLAIN_LOSS, guard.build(model))
+    swap = swap_of(model)
+    return Match(swap if swap and swap.kind == "loss" else PLAIN_LOSS, guard.build(model))
 
 
 def _chooses_usual_loss(model: Any, loss_utils: Any) -> bool:
@@ -109,7 +111,7 @@ def loss(original: Any, op: str, head: str = "") -> dict[str, Any]:
             warn_unfused(type(self).__name__, REPLACED)
         return causal_lm_loss if self._opreg_guard(self) else stock(self)
 
-    attributes: dict[str, Any] = {"loss_function": property(loss_function, original.loss_function.fset)}
+    attributes = generation(original, op) | {"loss_function": property(loss_function, original.loss_function.fset)}
     if head:
         # The original's forward is looked up at each call, in case it has been replaced since.
         inner = wraps(original.forward)(lambda *args, **kwargs: original.forward(*args, **kwargs))

@@ -19,6 +19,7 @@ from opreg.core import preference
 from opreg.core.call import PLAIN
 from opreg.patching import layouts, masks
 from opreg.patching.hooks import has_global_hooks
+from opreg.patching.placeholders import Placeholder, layout_for
 from opreg.registry import get_op
 
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
@@ -48,7 +49,8 @@ class Router:
 
     def _call(self, implementation: str, stock: Attention, /, *args: Any, **kwargs: Any) -> Any:
         is_usual_call = len(args) + ("attention_mask" in kwargs) == 5
-        if is_usual_call and torch_private.is_eager() and self._is_known(implementation, stock):
+        can_route = is_usual_call and (torch_private.is_eager() or isinstance(args[2], Placeholder))
+        if can_route and self._is_known(implementation, stock):
             result = _route(implementation, self.routes, partial(stock, *args, **kwargs), *args, **kwargs)
             if result is not None:
                 return result
@@ -77,6 +79,11 @@ def _route(
         return None
     if not (others.keys() <= IGNORED or all(x is None or name in IGNORED for name, x in others.items())):
         return None
+    layout = None
+    if isinstance(key, Placeholder) and isinstance(value, Placeholder):
+        if (layout := layout_for(key, value, mask, others.get("sliding_window"))) is None:
+            return None
+        key, value = key.hidden, value.hidden
     if not (_is_batch(query, key, value) and (type(scaling) in (float, int) or (is_sdpa and scaling is None))):
         return None
     if is_sdpa:
@@ -90,14 +97,17 @@ def _route(
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, s_aux))
     trains = needs_grad or (module.training and queries > 1)  # reentrant checkpointing first runs without gradients
-    if mask is None:
+    if layout:  # a decode step of `generate`
+        if queries != 1 or key.dtype != dtype:
+            return None
+    elif mask is None:
         # On a repeated shape SDPA is the fastest, and training without padding usually repeats its shape.
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         if not is_sdpa or trains or not is_causal or keys < queries:
             return None
         if 1 < queries < keys:  # the first tokens of a static cache
             key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
-        layout: layouts.Layout | None = masks.causal_layout(query, keys)
+        layout = masks.causal_layout(query, keys)
     elif not _is_usual_mask(mask, (batch, 1, queries, keys), is_sdpa):
         return None
     elif is_sdpa and queries == 1 and hasattr(key, "_dynamo_static_input_type"):

@@ -1,0 +1,166 @@
+"""A model's cache with room for more tokens, and with its lengths on the GPU, so that one graph serves many steps.
+
+Each sequence is one page of `paged_attention`. The stock cache stays valid throughout: its layers become views of the
+rows that they had, and `hand_back` widens those views.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from opreg import ops
+from opreg.patching.guards import Refusal
+from opreg.patching.layouts import Layout, Pages
+from opreg.patching.placeholders import Placeholder
+
+# A subclass may keep more than this file knows of, so only these very classes are taken.
+_WITH_KEYS = (
+    "DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)  # fmt: skip
+_WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
+CAPACITY_MULTIPLE = 64  # so that calls on similar lengths share the ops' plans
+
+
+def layers_with_keys(cache: Any) -> dict[int, Any]:
+    """The layers of a stock cache that hold keys, by index. Raises Refusal for a cache that cannot be extended here."""
+    if type(cache) is not cache_utils.DynamicCache or cache.offloading:
+        raise Refusal(f"its cache is {'offloaded' if getattr(cache, 'offloading', 0) else f'a {type(cache).__name__}'}")
+    for layer in cache.layers:
+        name = type(layer).__name__
+        if name not in _WITH_KEYS + _WITHOUT_KEYS or type(layer) is not getattr(cache_utils, name):
+            raise Refusal(f"its cache has a {name}")
+        if getattr(layer, "record_past", False):
+            raise Refusal("its cache records past states")
+    layers = {i: layer for i, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None}
+    for k, v in ((layer.keys, layer.values) for layer in layers.values()):
+        if not (k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and k.dtype == v.dtype and k.numel() * v.numel()):
+            raise Refusal("its keys and values differ in dtype or in number")
+    if len({layer.get_seq_length() for layer in layers.values()}) > 1:
+        raise Refusal("the layers of its cache differ in length")
+    return layers
+
+
+def recurrent_states(cache: Any) -> list[Tensor]:
+    """The tensors that linear attention and convolutions update in place."""
+    found = []
+    for layer in cache.layers:
+        if type(layer).__name__.startswith("LinearAttention"):
+            values = [x for value in vars(layer).values() for x in (value.values() if type(value) is dict else [value])]
+            keys = getattr(layer, "keys", None), getattr(layer, "values", None)
+            found += [x for x in values if isinstance(x, Tensor) and x is not keys[0] and x is not keys[1]]
+    return found
+
+
+class _Group(NamedTuple):
+    """What the layers that hold as many keys share. A sliding layer holds fewer than the others."""
+
+    capacity: int
+    offset: int  # the position in the sequence of a page's first row
+    slots: Tensor
+    pages: Pages
+
+
+class StepCache:
+    """`for_model` is the cache that a captured forward gets. It has room for `room` more tokens.
+
+    With `windows`, which has each layer's, the layers return placeholders, and `padding` gives each sequence's left
+    padding. Without, they return all their rows as a static cache does, and a mask must hide the unwritten ones.
+    """
+
+    def __init__(
+        self, stock: Any, batch: int, room: int, positions: Tensor | None, device: torch.device,
+        windows: list[int | None] | None, padding: list[int],
+    ) -> None:  # fmt: skip
+        layers = layers_with_keys(stock)
+        length = next((layer.get_seq_length() for layer in layers.values()), 0)
+        held = sorted({layer.keys.shape[2] for layer in layers.values()})
+        capacities = [-(-(keys + room) // CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE for keys in held]
+        # All that grows by one with each step lies in one tensor, so that one kernel advances it.
+        counts = [[length]]
+        for keys, capacity in zip(held, capacities):
+            counts += [[keys + 1] * batch, [b * capacity + keys for b in range(batch)]]
+        self.counters = torch.tensor([count for part in counts for count in part], device=device)
+        if positions is not None:
+            self.counters = torch.cat((self.counters, positions.flatten()))
+        seen, *parts = self.counters[: 1 + 2 * batch * len(held)].split([len(part) for part in counts])
+        self.positions = None if positions is None else self.counters[-positions.numel() :].view(positions.shape)
+
+        groups = {}
+        for keys, capacity, lengths, slots in zip(held, capacities, parts[::2], parts[1::2]):
+            starts = [max(first - (length - keys), 0) for first in padding]
+            pages = Pages(lengths, torch.tensor(starts, device=device) if any(starts) else None, None)
+            groups[keys] = _Group(capacity, length - keys, slots, pages)
+        self.end = max((group.offset + group.capacity for group in groups.values()), default=0)
+
+        self.for_model = copy.copy(stock)
+        self.for_model.layers = [*stock.layers]
+        self._layers = []
+        for i, layer in layers.items():
+            group = groups[layer.keys.shape[2]]
+            layout = None if windows is None else Layout(None, pages=group.pages, window=windows[i])
+            self._layers.append(_Layer(layer, group, seen[0], layout))
+            self.for_model.layers[i] = self._layers[-1].for_model
+
+    def advance(self) -> None:
+        """End a step, whose forward must have written each layer once."""
+        if any(len(layer.writes) != 1 for layer in self._layers):
+            raise Refusal("its forward does not write each layer of its cache once")
+        self.forget_writes()
+        self.counters.add_(1)
+
+    def forget_writes(self) -> None:
+        for layer in self._layers:
+            layer.writes.clear()
+
+    def hand_back(self, steps: int, compact: bool) -> None:
+        """Give the stock cache the first `steps` new tokens. With `compact`, it keeps no spare rows alive."""
+        while self._layers:  # one at a time, so that only one layer is ever held twice
+            self._layers.pop().hand_back(steps, compact)
+
+
+class _Layer:
+    def __init__(self, stock: Any, group: _Group, seen: Tensor, layout: Layout | None) -> None:
+        self._stock, self._held = stock, stock.keys.shape[2]
+        self._buffers = [_with_room(x, group.capacity, zeroed=layout is None) for x in (stock.keys, stock.values)]
+        stock.keys, stock.values = (x[:, :, : self._held] for x in self._buffers)
+        given = self._buffers if layout is None else [Placeholder.of(x, "cache", 2, layout) for x in self._buffers]
+        pages, writes = [x.transpose(1, 2) for x in self._buffers], []
+
+        def update(keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+            if keys.shape[2] != 1:
+                raise Refusal("it caches more than one token a step")
+            writes.append(True)
+            k, v = keys.squeeze(2), values.squeeze(2)
+            if not k.dtype == v.dtype == pages[0].dtype:  # autocast
+                k, v = k.to(pages[0].dtype), v.to(pages[0].dtype)
+            ops.write_kv_cache(k, v, *pages, group.slots)
+            return given[0], given[1]
+
+        # A copy has the class that the model expects, and shares any recurrent states with the stock layer.
+        self.for_model, self.writes = copy.copy(stock), writes
+        vars(self.for_model).pop("cumulative_length", None)  # on the host, where it would not advance
+        vars(self.for_model).update(
+            keys=given[0], values=given[1], update=update, is_compileable=True,
+            get_seq_length=lambda: seen + len(writes),
+            get_mask_sizes=lambda *args: (group.capacity, group.offset),
+        )  # fmt: skip
+
+    def hand_back(self, steps: int, compact: bool) -> None:
+        stock, end = self._stock, self._held + steps
+        start = max(end - stock.sliding_window + 1, 0) if stock.is_sliding else 0
+        kept = [x[:, :, start:end] for x in self._buffers]
+        stock.keys, stock.values = (x.clone(memory_format=torch.contiguous_format) if compact else x for x in kept)
+        if stock.is_sliding:
+            stock.cumulative_length += steps
+        vars(self.for_model).clear()
+
+
+def _with_room(x: Tensor, capacity: int, zeroed: bool) -> Tensor:
+    """A longer copy. Under a mask, the spare rows must be finite, because their weight of zero would not hide NaN."""
+    buffer = (x.new_zeros if zeroed else x.new_empty)((*x.shape[:2], capacity, x.shape[3]))
+    buffer[:, :, : x.shape[2]] = x
+    return buffer
