@@ -15,7 +15,8 @@ WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 def waits_for_values(op, args):
     if op.overloadpacket in (aten.index, aten.index_put_, aten.index_put):
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
+        is_masked_fill = len(args) > 2 and args[2].ndim == 0 and len(args[1]) == 1
+        return not is_masked_fill and any(index is not None and index.dtype == torch.bool for index in args[1])
     return not WAITS.isdisjoint(op.tags)
 
 

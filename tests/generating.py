@@ -14,6 +14,10 @@ import opreg
 from opreg.patching.generation import steps
 
 PAGED, MASKED, STOCK = "on a paged cache", "on a masked cache", "runs the stock loop"
+FAMILIES = MODELS | {
+    "gpt_oss": MODELS["gpt_oss"] | {"experts_implementation": "batched_mm"},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # a recurrent state
+}
 LEFT = BATCHES["left"]
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 
@@ -42,7 +46,7 @@ def patched_copy(stock):
 
 def pair(device, family="llama", **options):
     """A patched model and a stock one."""
-    stock = build(family, device, **MODELS.get(family, {}) | options).eval()
+    stock = build(family, device, **FAMILIES.get(family, {}) | options).eval()
     return patched_copy(stock), stock
 
 

@@ -1,5 +1,7 @@
 """Every family of causal language models generates as it does unpatched, from a graph wherever one can be had."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from generating import EVERYTHING, LEFT, PAGED, check, generate, patched_copy, said  # noqa: F401
@@ -16,12 +18,10 @@ def test_every_family(family, device, said, monkeypatch):
         monkeypatch.setitem(FIELDS, name, value)
     try:
         stock = build_tiny(family).to(device).eval()
-        stock.set_experts_implementation("batched_mm") if hasattr(stock.config, "_experts_implementation") else None
     except Exception as error:
-        try:
-            stock
-        except NameError:
-            pytest.skip(f"{family} cannot be built tiny: {error!r:.120}")
+        pytest.skip(f"{family} cannot be built tiny: {error!r:.120}")
+    with suppress(ValueError):  # a model without experts
+        stock.set_experts_implementation("batched_mm")
     model = patched_copy(stock)
     for batch in ({}, LEFT):
         try:
@@ -32,4 +32,4 @@ def test_every_family(family, device, said, monkeypatch):
             check(model, stock, **batch)
         finally:
             import opreg
-            print(family, bool(opreg.patch(model).routed), said()[:250], file=open("/tmp/gen_fam.txt", "a"))
+            print(family, bool(opreg.patch(model).routed), said()[:250], file=open(__import__("os").environ.get("LOGS", "/tmp") + "/gen_fam.txt", "a"))

@@ -97,13 +97,12 @@ class StepCache:
         self.end = max((group.offset + group.capacity for group in groups.values()), default=0)
 
         self.for_model = copy.copy(stock)
-        self.for_model.layers = [*stock.layers]
+        self.for_model.layers = [_compileable_copy(layer) for layer in stock.layers]
         self._layers = []
         for i, layer in layers.items():
             group = groups[layer.keys.shape[2]]
             layout = None if windows is None else Layout(None, pages=group.pages, window=windows[i])
-            self._layers.append(_Layer(layer, group, seen[0], layout))
-            self.for_model.layers[i] = self._layers[-1].for_model
+            self._layers.append(_Layer(layer, self.for_model.layers[i], group, seen[0], layout))
 
     def advance(self) -> None:
         """End a step, whose forward must have written each layer once."""
@@ -123,7 +122,7 @@ class StepCache:
 
 
 class _Layer:
-    def __init__(self, stock: Any, group: _Group, seen: Tensor, layout: Layout | None) -> None:
+    def __init__(self, stock: Any, for_model: Any, group: _Group, seen: Tensor, layout: Layout | None) -> None:
         self._stock, self._held = stock, stock.keys.shape[2]
         self._buffers = [_with_room(x, group.capacity, zeroed=layout is None) for x in (stock.keys, stock.values)]
         stock.keys, stock.values = (x[:, :, : self._held] for x in self._buffers)
@@ -140,11 +139,10 @@ class _Layer:
             ops.write_kv_cache(k, v, *pages, group.slots)
             return given[0], given[1]
 
-        # A copy has the class that the model expects, and shares any recurrent states with the stock layer.
-        self.for_model, self.writes = copy.copy(stock), writes
+        self.for_model, self.writes = for_model, writes
         vars(self.for_model).pop("cumulative_length", None)  # on the host, where it would not advance
         vars(self.for_model).update(
-            keys=given[0], values=given[1], update=update, is_compileable=True,
+            keys=given[0], values=given[1], update=update,
             get_seq_length=lambda: seen + len(writes),
             get_mask_sizes=lambda *args: (group.capacity, group.offset),
         )  # fmt: skip
@@ -157,6 +155,16 @@ class _Layer:
         if stock.is_sliding:
             stock.cumulative_length += steps
         vars(self.for_model).clear()
+
+
+def _compileable_copy(layer: Any) -> Any:
+    """A layer of the class that the model expects, which shares any recurrent states with the stock one.
+
+    Unless all layers are compileable, transformers takes a single query to see every row, and builds no mask.
+    """
+    twin = copy.copy(layer)
+    vars(twin)["is_compileable"] = True
+    return twin
 
 
 def _with_room(x: Tensor, capacity: int, zeroed: bool) -> Tensor:

@@ -3,6 +3,7 @@
 A graph serves until the cache's room is used up. Then the cache grows, and the forward is captured again.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ class Steps:
             self._begin()
             self.description = "on a paged cache"
         except PlaceholderUsed as cause:
-            if not model._can_compile_fullgraph:  # by which transformers says that a model takes a static cache
+            if not self._takes_static_cache():
                 raise Refusal(str(cause)) from None
             self._windows, self.description = None, f"on a masked cache, because {cause}"
         if self._windows is None:
@@ -74,6 +75,11 @@ class Steps:
         """Leave the stock cache as the stock loop would."""
         self._cache.hand_back(self._taken - self._start, compact=self._is_returned)
         vars(self).clear()  # frees the graph at once, even if a traceback holds this object
+
+    def _takes_static_cache(self) -> bool:
+        """Whether the model knows that spare rows are not keys. transformers says so, but only of its own code."""
+        sees_cache = any(len(inspect.signature(forward).parameters) > 2 for forward in self._foreign)
+        return self._model._can_compile_fullgraph and not sees_cache
 
     def _paged_windows(self) -> list[int | None]:
         """Each layer's window. As for a static cache, the config says which mask the model would build for it."""
@@ -107,17 +113,14 @@ class Steps:
         self._arguments = inputs.constants | {"input_ids": self._tokens, inputs.cache_name: self._cache.for_model}
         if positions is not None:
             self._arguments["position_ids"] = self._cache.positions
-        if self._windows is None:
-            self._masks = {}
-            self._update_masks()
-            self._arguments["attention_mask"] = self._masks.get(None, self._masks)
-        elif self._first_length:  # which a model without attention does not have
-            self._arguments["attention_mask"] = mask_placeholder(batch, torch.bool, device)
-
-        owners = [*self._modules, self._cache.for_model, *self._cache.for_model.layers]
         try:
-            with python_state.unchanged(owners, self._foreign, self._model.training):
-                self._replay = self._capture()
+            if self._windows is None:
+                self._masks = {}
+                self._update_masks()
+                self._arguments["attention_mask"] = self._masks.get(None, self._masks)
+            elif self._first_length:  # which a model without attention does not have
+                self._arguments["attention_mask"] = mask_placeholder(batch, torch.bool, device)
+            self._replay = self._capture()
         except BaseException as error:
             torch.clear_autocast_cache()  # it may hold casts that were recorded and will never run
             self._cache.forget_writes()
@@ -130,12 +133,11 @@ class Steps:
 
         Libraries tune themselves in such a run, and an extension may launch on a stream that a capture does not see.
         """
-        if self._start or not (self._foreign or self._windows is None):
-            return self.recorder.capture(self._step)
-        expected = self._without_effect(self._step)
-        replay = self.recorder.capture(self._step)
-        difference = (self._without_effect(replay) - expected).nan_to_num(torch.inf).norm()
-        if not difference <= MOST_DIFFERENCE * expected.norm():
+        owners = [*self._modules, self._cache.for_model, *self._cache.for_model.layers]
+        with python_state.unchanged(owners, self._foreign, self._model.training):
+            eager = self._without_effect(self._step) if self._foreign or self._windows is None else None
+            replay = self.recorder.capture(self._step)
+        if eager is not None and not (self._without_effect(replay) - eager).norm() <= MOST_DIFFERENCE * eager.norm():
             raise Refusal("a replay of its forward gives other logits than the forward does")
         return replay
 
@@ -168,6 +170,8 @@ class Steps:
             attention_mask=padding, position_ids=self._cache.positions, **{inputs.cache_name: self._cache.for_model},
         )  # fmt: skip
         for name, mask in (masks if isinstance(masks, dict) else {None: masks}).items():
+            if mask is None and name in (None, "full_attention", "sliding_attention", "chunked_attention"):
+                raise Refusal("its attention takes no mask that could hide the spare rows of a cache")
             if self._masks.get(name) is None:
                 self._masks[name] = mask.contiguous() if isinstance(mask, Tensor) else mask
             else:

@@ -98,5 +98,5 @@ class _Takeover:
             self.streamer.end()
         if not config.return_dict_in_generate:
             return sequences
-        outputs = {"scores": chooser.scores, "logits": chooser.logits, inputs.cache_name: inputs.cache}
-        return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
+        cache = {"cache" if inputs.cache_name == "cache" else "past_key_values": inputs.cache}
+        return GenerateDecoderOnlyOutput(sequences=sequences, scores=chooser.scores, logits=chooser.logits, **cache)

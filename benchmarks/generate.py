@@ -1,0 +1,89 @@
+"""Times whole calls of `generate`, on prompts of lengths that the process has not seen. The weights are random.
+
+    python benchmarks/generate.py [llama-1b] [llama-8b] [qwen3-0.6b] [qwen3-4b] [gemma3-1b] [gemma2-2b] [--compiled]
+
+Times are in ms a token, and include the prompt and the capture. The limit is the time to read the weights once.
+"""
+
+import argparse
+import itertools
+import time
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import opreg
+
+SIZES = (
+    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
+    "vocab_size",
+)  # fmt: skip
+MODELS = {
+    "llama-1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256), {}),
+    "llama-8b": ("llama", (32, 4096, 14336, 32, 8, 128, 128256), {"tie_word_embeddings": False}),
+    "qwen3-0.6b": ("qwen3", (28, 1024, 3072, 16, 8, 128, 151936), {}),
+    "qwen3-4b": ("qwen3", (36, 2560, 9728, 32, 8, 128, 151936), {}),
+    "gemma3-1b": ("gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), {"sliding_window": 512}),
+    "gemma2-2b": ("gemma2", (26, 2304, 9216, 8, 4, 256, 256000), {"attn_implementation": "eager"}),
+}
+SHARED = {"tie_word_embeddings": True, "eos_token_id": None, "pad_token_id": 0, "max_position_embeddings": 1 << 17}
+BYTES_PER_MS = 3.0e9  # an H100's copy
+PROMPT, LONG_PROMPTS, NEW_TOKENS, ROUNDS = 32, (2048, 8192, 32768), 256, 3
+SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+
+_distances = itertools.count(1)
+
+
+def build(name):
+    family, sizes, options = MODELS[name]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes)), **SHARED | options)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def limit(model):
+    """A step reads one row of an embedding, unless the head shares it."""
+    unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
+    return (sum(weight.nbytes for weight in model.parameters()) - unread) / BYTES_PER_MS
+
+
+def call_ms(model, batch, length, tokens, **options):
+    prompt = torch.randint(1, model.config.vocab_size, (batch, length), device="cuda")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model.generate(prompt, **{"max_new_tokens": tokens, "do_sample": False} | options)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def token_ms(model, batch=1, length=PROMPT, tokens=NEW_TOKENS, rounds=ROUNDS, unseen=True, **options):
+    """The median over some calls. Of two rounds, the slower, which may have compiled kernels, does not count."""
+    lengths = [length + next(_distances) * unseen for _ in range(rounds)]
+    times = sorted(call_ms(model, batch, length, tokens, **options) for length in lengths)
+    return (times[0] if rounds == 2 else median(times)) / tokens
+
+
+def report(name, compiled):
+    model = build(name)
+    # SDPA would spend 55 ms on each new number of keys, so the stock model repeats its lengths.
+    times = {"limit": limit(model), "stock": token_ms(model, tokens=32, unseen=False)}
+    if compiled:
+        times["stock compiled"] = token_ms(model, unseen=False, cache_implementation="static")
+        model = build(name)
+    opreg.patch(model)
+    times |= {"greedy": token_ms(model), "sampled": token_ms(model, **SAMPLED), "batch 16": token_ms(model, 16)}
+    for length in LONG_PROMPTS:
+        prompt_ms = token_ms(model, length=length, tokens=1)
+        times[f"after {length}"] = token_ms(model, length=length) - prompt_ms / NEW_TOKENS
+    print(name, *[f"| {label}: {ms:.3f}" for label, ms in times.items()], flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
+    parser.add_argument("--compiled", action="store_true", help="also time the stock model with a static cache")
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        report(name, arguments.compiled)

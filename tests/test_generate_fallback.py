@@ -1,0 +1,270 @@
+"""What a graph cannot hold runs the stock loop, and nothing that goes wrong in a capture outlasts the call."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair, said  # noqa: F401
+from test_patch import transformers
+from torch import nn
+
+from opreg.accelerator import is_capturing
+from opreg.patching.generation import graph, steps
+from opreg.patching.placeholders import Placeholder
+
+calls = []
+
+
+class Meddler(nn.Module):
+    """A user's module, in the place of a model's last norm."""
+
+    def __init__(self, meddle):
+        super().__init__()
+        self.meddle, self.count, self.history = meddle, 0, []
+
+    def forward(self, x):
+        return self.meddle(self, x)
+
+
+def meddle_with(models, meddle):
+    for model in models:
+        model.model.norm = Meddler(meddle)
+    return models
+
+
+def count(self, x):
+    self.count += 1
+    return x.roll(self.count, 2)
+
+
+def remember(self, x):
+    self.history.append(x)
+    return x.roll(len(self.history), 2)
+
+
+class CountsInAGlobal(nn.Module):
+    def forward(self, x):
+        calls.append(None)
+        return x
+
+
+def assert_falls_back(models, said, reason, **options):
+    """The stock loop makes the stock draws, so even sampled tokens are equal."""
+    assert_same(*(generate(model, **{"do_sample": True, "max_new_tokens": 4} | options) for model in models))
+    assert STOCK in (message := said()) and reason in message
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "beams"),
+        ({"use_cache": False}, "no cache"),
+        ({"disable_compile": True}, "disable_compile"),
+        ({"max_new_tokens": 2}, "too few tokens"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "hidden states"),
+    ],
+)
+def test_settings(options, reason, device, said):
+    models = pair(device)
+    assert_falls_back(models, said, reason, **options)
+    generate(models[0], max_new_tokens=3)
+    assert said().endswith(PAGED)
+
+
+def test_a_cache_of_another_class(device, said):
+    class Mine(transformers.DynamicCache):
+        pass
+
+    assert_same(*(generate(model, past_key_values=Mine()) for model in pair(device)))
+    assert "its cache is a Mine" in said()
+
+
+def test_a_new_hook(device, said):
+    models = pair(device)
+    check(*models)
+    hooks = [model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: -y) for model in models]
+    assert_falls_back(models, said, "model.layers.1.mlp has a forward hook")
+    for hook in hooks:
+        hook.remove()
+    with nn.modules.module.register_module_forward_pre_hook(lambda *args: None):
+        assert_falls_back(models, said, "global forward hook")
+
+
+def test_offloading(device, said):
+    accelerate = pytest.importorskip("accelerate")
+    models = pair(device)
+    accelerate.cpu_offload(models[0].model.layers[1], device)
+    assert_falls_back(models, said, "model.layers.1 is offloaded")
+
+
+def test_dynamic_rope(device, said):
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
+    models = pair(device, rope_parameters=rope, max_position_embeddings=10)
+    for _ in range(2):
+        assert_falls_back(models, said, "waits for the GPU")
+
+
+def test_inputs_that_depend_on_the_length(device, said):
+    models = pair(device, "phi3", original_max_position_embeddings=12)
+    generate(models[0], max_new_tokens=3)
+    assert said().endswith(PAGED)
+    assert_falls_back(models, said, "depends on the length", max_new_tokens=5)
+
+
+@pytest.mark.parametrize(
+    ("meddle", "reason"),
+    [
+        (count, "Python state of Meddler"),
+        (remember, "Python state of Meddler"),
+        (lambda self, x: x / x.abs().max().item(), "waits for the GPU"),
+    ],
+)
+def test_a_users_module(meddle, reason, device, said):
+    assert_falls_back(meddle_with(pair(device), meddle), said, reason)
+
+
+def test_a_module_that_writes_to_a_global(device, said):
+    model, _ = pair(device)
+    model.model.norm = CountsInAGlobal()
+    calls.clear()
+    generate(model)
+    assert len(calls) == 8 and "Python state of CountsInAGlobal.forward" in said()
+
+
+def test_a_users_module_without_state_is_captured(device, said):
+    check(*meddle_with(pair(device), lambda self, x: x.tanh()))
+    assert said().endswith(PAGED)
+
+
+def test_a_replay_that_differs_from_the_forward(device, said):
+    def differ(self, x):
+        return -x if is_capturing(device) or torch._C._len_torch_dispatch_stack() else x
+
+    assert_falls_back(meddle_with(pair(device), differ), said, "other logits")
+
+
+def test_dropout(device, said):
+    models = [model.train() for model in pair(device, "gpt2", resid_pdrop=0.5)]
+    assert_falls_back(models, said, "captur")
+
+
+@pytest.mark.parametrize(
+    "read", [lambda cache: int(cache.get_seq_length()), lambda cache: cache.layers[0].keys.shape[2] + 0]
+)
+def test_a_length_is_never_frozen(read, device, said):
+    models = pair(device)
+    for model in models:
+
+        class Layer(type(model.model.layers[1])):
+            def forward(self, x, **kwargs):
+                cache = kwargs.get("cache") or kwargs["past_key_values"]
+                return super().forward(x.roll(read(cache), 2), **kwargs)
+
+        model.model.layers[1].__class__ = Layer
+    assert_falls_back(models, said, "")
+
+
+def test_a_placeholder_tells_only_what_does_not_grow():
+    keys = Placeholder.of(torch.zeros(2, 3, 4, 5), "cache", 2)
+    assert (keys.shape[1], keys.size(-1), keys.ndim, keys.dtype) == (3, 5, 4, torch.float32)
+    assert keys.to(keys.device).contiguous() is keys
+    for use in (lambda: range(keys.size(2)), lambda: keys.shape[2] == 4, keys.numel, keys.half, lambda: 2 * keys):
+        with pytest.raises(BaseException, match=r"on the host|outside a routed attention"):
+            use()
+
+
+def in_the_nth_capture(monkeypatch, n, act):
+    step, captures = steps.Steps._step, iter(range(1, 10**6))
+
+    def acting(self):
+        logits = step(self)
+        if next(captures) == n:
+            act()
+        return logits
+
+    monkeypatch.setattr(steps.Steps, "_step", acting)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_ctrl_c_in_a_capture(n, device, said, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    models, given = pair(device), transformers.DynamicCache()
+    in_the_nth_capture(monkeypatch, n, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        generate(models[0], past_key_values=given)
+    assert not is_capturing(device) and torch.rand(2, device=device).isfinite().all()
+    assert given.get_seq_length() == IDS.shape[1] + 5 * (n - 1)
+    check(*models)
+    assert said().endswith(PAGED)
+
+
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+def test_a_later_capture_that_fails(family, device, said, monkeypatch):
+    in_the_nth_capture(monkeypatch, 2, lambda: torch.ones(1, device=device).item())
+    check(*pair(device, family))
+    assert "goes on without a graph" in said()
+
+
+def test_a_streamer_that_raises(device):
+    class Impatient:
+        def __init__(self):
+            self.left = iter(range(3))
+
+        def put(self, tokens):
+            next(self.left)
+
+    caches = []
+    for model in pair(device):
+        caches.append(transformers.DynamicCache())
+        with pytest.raises(StopIteration):
+            generate(model, streamer=Impatient(), past_key_values=caches[-1])
+    assert_same(*caches)
+
+
+def test_two_threads_on_one_model(device, said):
+    model, stock = pair(device)
+    prompts, barrier = [IDS[:2, :5], IDS[:, 2:]], threading.Barrier(2)
+
+    def run(ids):
+        barrier.wait()
+        return [generate(model, input_ids=ids) for _ in range(10 if device.type == "cuda" else 1)]
+
+    with ThreadPoolExecutor(2) as pool:
+        for ids, results in zip(prompts, pool.map(run, prompts)):
+            assert_same(results, [generate(stock, input_ids=ids)] * len(results))
+    assert all(line.endswith(PAGED) for line in said().splitlines())
+
+
+def test_another_thread_works_during_a_capture(gpu, said, monkeypatch):
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            assert 0 < pool.submit(lambda: torch.rand(1 << 24, device=gpu).mean().item()).result() < 1
+
+    in_the_nth_capture(monkeypatch, 1, work)
+    check(*pair(gpu))
+    assert said().endswith(PAGED)
+
+
+def test_on_another_stream(gpu, said):
+    models, stream = pair(gpu), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        check(*models)
+    assert said().endswith(PAGED)
+
+
+def test_calls_leave_no_memory_behind(gpu, monkeypatch):
+    def memory_after(model):
+        generate(model, **EVERYTHING)
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    model, failing = pair(gpu)[0], meddle_with(pair(gpu), lambda self, x: x + x.max().item())[0]
+    memory = [(memory_after(model), memory_after(failing)) for _ in range(6)]
+    assert memory[-1][-1][0] <= memory[1][-1][0] and memory[-1][-1][1] <= memory[1][-1][1]
+    large = meddle_with([model], lambda self, x: x + x.new_zeros(graph.MOST_IDLE_BYTES // 2)[0])[0]
+    generate(large)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < memory[-1][-1][1] + graph.MOST_IDLE_BYTES
