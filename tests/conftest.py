@@ -121,6 +121,24 @@ def set_variable(monkeypatch):
 
 
 @pytest.fixture
+def said(device, monkeypatch, caplog):
+    """Gives what `generate` has logged since the last call. Caches grow every five steps, and a CPU has graphs too."""
+    import frozen_graph
+
+    if device.type == "cpu":
+        frozen_graph.install(monkeypatch)
+    monkeypatch.setattr("opreg.patching.generation.steps.LEAST_ROOM", 5)
+    caplog.set_level("INFO", "opreg")
+
+    def said():
+        messages = [message for message in caplog.messages if ".generate " in message]
+        caplog.clear()
+        return "\n".join(messages)
+
+    return said
+
+
+@pytest.fixture
 def python():
     """Run code in a new interpreter and return its output. A variable set to None is removed."""
 

@@ -3,15 +3,12 @@
 import copy
 import logging
 
-import frozen_graph
-import pytest
 import torch
 from test_patch import build
 from test_patch_attention import BATCHES, IDS, MODELS, moved
 from test_patch_families import assert_close
 
 import opreg
-from opreg.patching.generation import steps
 
 PAGED, MASKED, STOCK = "on a paged cache", "on a masked cache", "runs the stock loop"
 FAMILIES = MODELS | {
@@ -20,22 +17,6 @@ FAMILIES = MODELS | {
 }
 LEFT = BATCHES["left"]
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
-
-
-@pytest.fixture(autouse=True)
-def said(device, monkeypatch, caplog):
-    """A function that gives what `generate` has logged since it was last called. Caches grow every five steps."""
-    if device.type == "cpu":
-        frozen_graph.install(monkeypatch)
-    monkeypatch.setattr(steps, "LEAST_ROOM", 5)
-    caplog.set_level(logging.INFO, "opreg")
-
-    def said():
-        messages = [message for message in caplog.messages if ".generate " in message]
-        caplog.clear()
-        return "\n".join(messages)
-
-    return said
 
 
 def patched_copy(stock):

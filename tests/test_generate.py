@@ -19,13 +19,14 @@ from generating import (
     generate,
     pair,
     patched_copy,
-    said,  # noqa: F401
 )
 from test_patch import perturb, transformers
 from test_patch_attention import BATCHES
 
 import opreg
 from opreg.patching.generation import cache, steps
+
+pytestmark = pytest.mark.usefixtures("said")
 
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 12, "top_p": 0.8, "min_p": 0.3}
 
@@ -109,7 +110,9 @@ def test_users_code_sees_the_stock_steps_and_no_more(eos, device, said):
 def test_sampling_has_the_stock_distribution(device, said):
     model, stock = pair(device)
     rows, prompt = 2000, IDS[:1, :1]
-    first = {"logits_processor": [lambda ids, scores: scores.index_fill(1, ids[0, :1], 1e3 if ids.shape[1] == 1 else 0)]}
+    first = {
+        "logits_processor": [lambda ids, scores: scores.index_fill(1, ids[0, :1], 1e3 if ids.shape[1] == 1 else 0)]
+    }
     expected = generate(stock, input_ids=prompt, **SAMPLED, **first, **EVERYTHING).scores[1][0].softmax(0)
     tokens = generate(model, input_ids=prompt, **SAMPLED, **first, num_return_sequences=rows, max_new_tokens=3)
     assert said().endswith(PAGED)
@@ -133,7 +136,9 @@ def test_continuing_from_a_returned_cache(family, device, said):
     def converse(model):
         output = generate(model, **EVERYTHING, max_new_tokens=4)
         ids = torch.cat((output.sequences, IDS[:, :2].to(device)), 1)
-        return generate(model, **EVERYTHING, input_ids=ids, attention_mask=torch.ones_like(ids), past_key_values=cache_of(output))
+        return generate(
+            model, **EVERYTHING, input_ids=ids, attention_mask=torch.ones_like(ids), past_key_values=cache_of(output)
+        )
 
     assert_same(*map(converse, pair(device, family)))
     assert said().count(PAGED) == 2
@@ -196,7 +201,9 @@ def test_adapters(device, said):
 def test_half_precision(mixed, device, said):
     model, stock = pair(device)
     expected = generate(stock, **EVERYTHING, **LEFT)
-    forced = {"logits_processor": [lambda ids, scores: scores.scatter(1, expected.sequences[:, ids.shape[1], None], 99)]}
+    forced = {
+        "logits_processor": [lambda ids, scores: scores.scatter(1, expected.sequences[:, ids.shape[1], None], 99)]
+    }
     with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
         actual = generate(model if mixed else model.bfloat16(), **EVERYTHING, **LEFT, **forced)
     logits, exact = torch.stack(actual.logits), torch.stack(expected.logits)

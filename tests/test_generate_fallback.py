@@ -5,13 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair, said  # noqa: F401
+from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair
 from test_patch import transformers
 from torch import nn
 
 from opreg.accelerator import is_capturing
 from opreg.patching.generation import graph, steps
 from opreg.patching.placeholders import Placeholder
+
+pytestmark = pytest.mark.usefixtures("said")
 
 calls = []
 

@@ -4,9 +4,20 @@ from contextlib import suppress
 
 import pytest
 import torch
-from generating import EVERYTHING, LEFT, PAGED, check, generate, patched_copy, said  # noqa: F401
+from generating import EVERYTHING, LEFT, check, generate, patched_copy
 from test_patch_families import FIELDS, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, build_tiny
 
+import opreg
+
+# The families with routed attention that run the stock loop, in some version of transformers.
+UNCAPTURED = {
+    *("aria_text", "dbrx", "xmod"),  # wait for the GPU, to choose experts or adapters
+    *("deepseek_v4", "minimax", "qwen4_exp", "qwen4_exp_text"),  # have caches of their own
+    *("jetmoe", "longcat_flash"),  # work on their cached keys, and take no static cache
+    *("llama4", "llama4_text"),  # beyond a chunk, for which 5.17 cannot build a static cache's mask
+    "dory",  # writes a layer of its cache several times
+    "recurrent_gemma",  # keeps its state in its modules
+}
 # Windows and chunks end among the new tokens, so that one of the wrong size or kind changes the logits.
 SHORT = {"sliding_window": 12, "attention_chunk_size": 12, "window_size": 12, "attention_window_size": 12}
 
@@ -28,8 +39,7 @@ def test_every_family(family, device, said, monkeypatch):
             assert torch.stack(generate(stock, **EVERYTHING, **batch).logits).isfinite().all()
         except Exception as error:
             pytest.skip(f"{family} does not generate unpatched: {error!r:.120}")
-        try:
-            check(model, stock, **batch)
-        finally:
-            import opreg
-            print(family, bool(opreg.patch(model).routed), said()[:250], file=open(__import__("os").environ.get("LOGS", "/tmp") + "/gen_fam.txt", "a"))
+        check(model, stock, **batch)
+        print(family, message := said())
+        if opreg.patch(model).routed and family not in UNCAPTURED:
+            assert "replays" in message and "without a graph" not in message, message

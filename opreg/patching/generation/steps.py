@@ -160,7 +160,7 @@ class Steps:
         return output.logits[:, -1]
 
     def _update_masks(self) -> None:
-        """Build the next step's masks as transformers does for a static cache, into the tensors that the graph reads."""
+        """Build the next step's masks as transformers does for a static cache, into the graph's own tensors."""
         model, inputs, batch, device = self._model, self._inputs, len(self._tokens), self._tokens.device
         padding = torch.ones(batch, max(self._cache.end, 1), dtype=torch.bool, device=device)
         if inputs.attention_mask is not None:
