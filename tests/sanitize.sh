@@ -4,12 +4,16 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-kernels='^(assert_|attention_|column_sums|copy_bias|logit_gradients|loss_|matmul|merge_splits|norm|packed_|paged_|pointwise|rotary'
+kernels='^(assert_|attention_|column_sums|copy_bias|linear_rows|logit_gradients|loss_|matmul|merge_splits|norm|packed_|paged_|pointwise|rotary'
 kernels+='|row_losses|sample|softmax_|sum_columns|total_loss|varlen_|write_)'
 tests='(values or -writes- or views or strided_gradients or empty or generated or against_a_cpu or chunks_of) and not torch'
 # racecheck aborts inside cuBLAS's half-precision kernels, which these cells use as their reference.
-[ "$1" = memcheck ] || tests+=' and not linear_ and not (matmul and (float16 or generated))'
+[ "$1" = memcheck ] || tests+=' and not linear and not (matmul and (float16 or generated))'
 # With torch's caching allocator, a stray access would land in memory that the process owns.
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --target-processes all --error-exitcode 1 \
-  --kernel-name "regex=$kernels" python -m pytest tests/test_matrix.py tests/test_matmul.py tests/test_varlen.py \
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+sanitized=(compute-sanitizer --tool "$1" --target-processes all --error-exitcode 1 --kernel-name "regex=$kernels" python)
+"${sanitized[@]}" -m pytest tests/test_matrix.py tests/test_matmul.py tests/test_varlen.py \
   -k "($tests) and (${ONLY:-test})" "${@:2}"
+if [ "$1" = memcheck ] && [ -z "${ONLY:-}" ]; then
+  for backend in cuda triton; do "${sanitized[@]}" tests/wild_indices.py "$backend"; done
+fi
