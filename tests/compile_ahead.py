@@ -79,7 +79,7 @@ def main(name, thorough, brief):
         kernel = call.op.kernel(backend)
         for target in targets if kernel and isinstance(kernel.body.prepare, Replay) else ():
             module = import_module(kernel.body.prepare.schedule.__module__)
-            if call.op.family in ("attention", "packed", "paged") and module.why_not(call.problem, GPUS[target]):
+            if hasattr(module, "why_not") and module.why_not(call.problem, GPUS[target]):
                 continue
             for launch in kernel.body.prepare.schedule(call.problem, GPUS[target]):
                 # NVRTC is quick, so one target gets all of its variants.

@@ -258,7 +258,7 @@ def test_tf32_is_asked_only_of_gpus_that_take_it_and_a_failed_build_says_why(pyt
 
         op, a = catalog.find("matmul"), torch.zeros(16, 16)
         problem = Call(op, op.positional(a, a)).problem
-        type(problem).allows_tf32 = lambda problem: True
+        matmul.allows_tf32 = lambda x: True
         launches = {target: matmul.schedule(problem, gpu)[0] for target, gpu in GPUS.items()}
         for target in ("gfx90a", "gfx942", "gfx950", "gfx1100"):
             assert compile_for("triton", launches[target].variant(), target).startswith(b"\\x7fELF")

@@ -10,6 +10,7 @@ from opreg.ops.activation import (
     silu_and_mul,
 )
 from opreg.ops.attention import attention
+from opreg.ops.linear import fused_linear, linear
 from opreg.ops.loss import cross_entropy, linear_cross_entropy
 from opreg.ops.matmul import matmul
 from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -26,10 +27,12 @@ __all__ = [
     "bias_act",
     "bias_dropout_add",
     "cross_entropy",
+    "fused_linear",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
     "matmul",
     "packed_attention",

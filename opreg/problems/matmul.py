@@ -18,6 +18,15 @@ def _precision() -> str:
     return torch.backends.cuda.matmul.fp32_precision
 
 
+def precision_settings(x: Tensor) -> list[Callable[[], object]]:
+    """The `Problem.settings` of a product with `x`."""
+    return [_precision] if x.dtype == torch.float32 and x.is_cuda else []
+
+
+def allows_tf32(x: Tensor) -> bool:
+    return bool(precision_settings(x)) and _precision() == "tf32"
+
+
 class Matrices(NamedTuple):
     """The operands of a matmul, each as a batch of matrices."""
 
@@ -56,10 +65,7 @@ class Matmul(Problem):
     b: Tensor
 
     def settings(self) -> list[Callable[[], object]]:
-        return [_precision] if self.a.dtype == torch.float32 and self.a.is_cuda else []
-
-    def allows_tf32(self) -> bool:
-        return bool(self.settings()) and _precision() == "tf32"
+        return precision_settings(self.a)
 
     def matrices(self) -> Matrices:
         """The operands, with their batch dimensions merged as far as their strides allow."""

@@ -21,7 +21,7 @@ MAX_SUM_VECS = 4
 OPERANDS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1", "Out2")
 
 
-def _type_name(name: str) -> str:
+def type_name(name: str) -> str:
     return name.title().replace("_", "")
 
 
@@ -49,7 +49,7 @@ def schedule(problem: Pointwise, gpu: Gpu) -> list[Launch]:
 
     constants = operand_constants(OPERANDS, rows, vec)
     constants |= {"T": x.dtype, "EXACT": problem.formula == "gated"}
-    constants |= {"Formula": _type_name(problem.formula), "Activation": _type_name(problem.activation)}
+    constants |= {"Formula": type_name(problem.formula), "Activation": type_name(problem.activation)}
     constants |= {"VECS_PER_THREAD": vecs, "THREADS_X": threads_x, "THREADS": threads, "SUMS": sums}
     arguments: dict[str, object] = {
         "partials": partials,

@@ -7,10 +7,10 @@ checks them on others.
 import torch
 
 from opreg.backends.cuda.rows import Tensors, source
-from opreg.kernels import Gpu, ceil_div
+from opreg.kernels import Gpu, Problem, ceil_div
 from opreg.kernels.cuda import Constant, Launch, OperandType, fast_divmod, register
 from opreg.ops.matmul import matmul
-from opreg.problems.matmul import Matmul, Matrices
+from opreg.problems.matmul import Matmul, Matrices, allows_tf32
 
 MEASURED_ARCH = 90
 
@@ -47,9 +47,15 @@ def _is_tiny(matrices: Matrices) -> bool:
     return matrices.k <= DOTS_K and (_products(matrices) <= DOTS_PRODUCTS or matrices.m * matrices.n <= DOTS_MATRIX)
 
 
-def why_cublas(problem: Matmul, gpu: Gpu) -> str | None:
+def why_unmeasured(problem: Problem, gpu: Gpu) -> str | None:
     if gpu.arch != MEASURED_ARCH:
         return "cuBLAS is preferred on a GPU where the kernels were never measured against it"
+    return None
+
+
+def why_cublas(problem: Matmul, gpu: Gpu) -> str | None:
+    if reason := why_unmeasured(problem, gpu):
+        return reason
     matrices = problem.matrices()
     if _is_tiny(matrices):
         return None
@@ -75,7 +81,7 @@ def schedule(problem: Matmul, gpu: Gpu) -> list[Launch]:
     arguments |= {"a_m": a_m, "a_k": a_k, "b_n": b_n, "b_k": b_k, "out_m": out_m, "out_n": out_n}
     if dtype == torch.float32 or gpu.arch < 80 or _is_tiny(matrices):
         unroll, results = 4 if k <= 4 else 8 if k <= 8 else 16, batches.count * m * n
-        constants |= {"Operand": OperandType(dtype), "TF32": problem.allows_tf32(), "UNROLL": unroll}
+        constants |= {"Operand": OperandType(dtype), "TF32": allows_tf32(problem.a), "UNROLL": unroll}
         arguments |= {"k": k, "results": results, "m": fast_divmod(m), "n": fast_divmod(n)}
         return [Launch(source("matmul_dots"), constants, ceil_div(results, 128), 128, arguments, pdl=True)]
 

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
 from opreg.backends.triton.common import as_multiple, dot, matrix_pointers, round_to
@@ -9,9 +10,14 @@ from opreg.backends.triton.rows import Shape, offset_of
 from opreg.kernels import Gpu, ceil_div
 from opreg.kernels.triton import Launch, Value, register
 from opreg.ops.matmul import matmul
-from opreg.problems.matmul import Matmul
+from opreg.problems.matmul import Matmul, allows_tf32
 
 AMD_WITH_TF32 = ("gfx942",)  # Triton refuses TF32 for any other AMD GPU
+
+
+def input_precision(x: Tensor, gpu: Gpu) -> str:
+    """How `tl.dot` should multiply `x`, to follow torch's TF32 setting."""
+    return "tf32" if allows_tf32(x) and (not gpu.amd_arch or gpu.amd_arch in AMD_WITH_TF32) else "ieee"
 
 
 @triton.jit
@@ -46,11 +52,10 @@ def schedule(problem: Matmul, gpu: Gpu) -> list[Launch]:
     matrices = problem.matrices()
     batches, m, k, n, strides = matrices
     block_m, block_n = (16 if size <= 32 else 64 for size in (m, n))
-    has_tf32 = not gpu.amd_arch or gpu.amd_arch in AMD_WITH_TF32
     constants = dict(
         BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=16 if k <= 16 else 32,
         A_LAYOUT=matrices.reading(0), B_LAYOUT=matrices.reading(1), OUT_LAYOUT=matrices.reading(2),
-        PRECISION="tf32" if has_tf32 and problem.allows_tf32() else "ieee",
+        PRECISION=input_precision(problem.a, gpu),
     )  # fmt: skip
     arguments: dict[str, Value] = dict(batches=Shape(batches.count, 1, batches.sizes), m=m, n=n, k=k)
     arguments["a"], arguments["b"], arguments["out"] = batches.tensors

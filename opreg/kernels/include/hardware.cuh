@@ -130,6 +130,12 @@ template <int BYTES> void load_if(bool predicate, const void* address, u32* word
 #undef PREDICATED
 }
 
+// `load_if` for 16 bytes that no thread reads again. They stay out of the L1, and the L2 fetches their 256 bytes at once.
+inline void load_once_if(bool predicate, const void* address, u32* words) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "r"(u32(predicate)), "l"(address));
+}
+
 template <int BYTES> void store_if(bool predicate, void* address, const u32* words) {
 #define PREDICATED(store, ...) \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " store "; }" ::"r"(u32(predicate)), "l"(address), __VA_ARGS__ : "memory")

@@ -1,0 +1,144 @@
+// A linear layer for up to 16 tokens, with its fused steps. It takes as long as reading the weight once.
+//
+// A block owns GROUPS groups of 8 rows of the weight, and its warps divide K. Each thread loads 16 bytes of a row
+// straight into the registers of mma.sync's B operand, with no shared memory between. That permutes K, which does no
+// harm because x, the A operand, is loaded in the same order.
+//
+// Constants: T; WARPS; GROUPS; UNROLL, a thread's loads in flight for each group; TOKEN_GROUPS, of 8 tokens each; PARTS;
+// GATED and Gate; NORM_VECS, the vectors of a lone token that each thread normalizes, or 0; BLOCKS_PER_SM.
+
+constexpr bool EXACT = false;
+#include "accumulator.cuh"
+#include "activations.cuh"
+#include "vectors.cuh"
+
+constexpr int THREADS = 32 * WARPS, TOKENS = 8 * TOKEN_GROUPS, ROWS = 8 * GROUPS;
+constexpr int COLUMNS = GATED ? ROWS / 2 : ROWS;  // of the result. With a gate, the second half of the rows is up's
+constexpr int WARP_K = 32 * UNROLL, BLOCK_K = WARPS * WARP_K;
+static_assert(TOKENS * COLUMNS <= THREADS, "each thread finishes one result");
+
+struct Part {
+  const T* weight;
+  Vector<OperandType<T, true>> bias;  // may be null
+  i64 row_stride, first_row, rows;
+  i64 first_block, first_column;
+
+  // Past the end it gives the last row, whose results nobody stores.
+  const T* row(i64 index) const { return weight + (first_row + min(index, rows - 1)) * row_stride; }
+  Vec<T, 1> bias_of(i64 index) const { return load<1, false>(bias.data, first_row + index, bias.stride, bias.data && index < rows); }
+};
+
+struct Args {
+  const T *x, *norm_weight, *residual;  // the last two may be null
+  T* y;
+  Part parts[PARTS];
+  i64 tokens, k, columns, x_stride, residual_strides[2];
+  i64 prefetching_blocks;
+  float inverse_k, eps, weight_offset;
+};
+
+// The RMS norm of a lone token, in shared memory. Every block works it out while its first weights are on their way.
+struct NormedToken {
+  uint4 x[NORM_VECS * THREADS + !NORM_VECS], weight[NORM_VECS * THREADS + !NORM_VECS];
+  float squares[WARPS];
+
+  void fetch(const Args& args) {
+    UNROLLED(v, NORM_VECS) {
+      const int at = v * THREADS + threadIdx.x;
+      cp_async(x + at, args.x + 8 * at, 8 * at < args.k), cp_async(weight + at, args.norm_weight + 8 * at, 8 * at < args.k);
+    }
+  }
+
+  static Vec<T, 8> as_vec(uint4 words) { return {words.x, words.y, words.z, words.w}; }
+
+  void normalize(const Args& args) {
+    cp_async_wait_all();
+    float sum = 0.f;
+    UNROLLED(v, NORM_VECS) {
+      const Vec<T, 8> vec = as_vec(x[v * THREADS + threadIdx.x]);
+      UNROLLED(i, 8) sum = fmaf(vec[i], vec[i], sum);
+    }
+    UNROLLED(step, 5) sum += __shfl_xor_sync(~0u, sum, 1 << step);
+    if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = 0.f;
+    UNROLLED(warp, WARPS) sum += squares[warp];
+    const float rstd = rsqrtf(fmaf(sum, args.inverse_k, args.eps));
+    UNROLLED(v, NORM_VECS) {
+      const int at = v * THREADS + threadIdx.x;
+      const Vec<T, 8> vec = as_vec(x[at]), factors = as_vec(weight[at]);
+      float normed[8];
+      UNROLLED(i, 8) normed[i] = vec[i] * rstd * (factors[i] + args.weight_offset);
+      const auto [words] = rounded<T>(normed);
+      x[at] = {words[0], words[1], words[2], words[3]};
+    }
+    __syncthreads();
+  }
+};
+
+KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int index = 0;
+  if (!GATED) UNROLLED(i, PARTS - 1) index += blockIdx.x >= args.parts[i + 1].first_block;
+  const Part &part = args.parts[index], &up = args.parts[GATED];
+  const i64 row0 = (blockIdx.x - part.first_block) * COLUMNS;
+  const int first = warp * WARP_K + lane % 4 * 8, length = args.k - first;  // this thread's share of a row starts at `first`
+  const T *rows[GROUPS], *tokens[TOKEN_GROUPS];
+  UNROLLED(g, GROUPS) rows[g] = (8 * g < COLUMNS ? part : up).row(row0 + 8 * g % COLUMNS + lane / 4) + first;
+  UNROLLED(h, TOKEN_GROUPS) tokens[h] = args.x + (8 * h + lane / 4) * args.x_stride + first;
+  if (blockIdx.x < args.prefetching_blocks) {
+    UNROLLED(g, GROUPS) UNROLLED(u, UNROLL / 2) if (lane % 4 == 0 && 64 * u < length) prefetch_to_l2(rows[g] + 64 * u);
+  }
+  const int token = threadIdx.x / COLUMNS;
+  const i64 row = row0 + threadIdx.x % COLUMNS, column = part.first_column + row;
+  T* y = args.y + token * args.columns + column;
+  pdl_wait(rows[0], rows[GROUPS - 1], tokens[0], y);
+
+  Vec<T, 8> weights[UNROLL][GROUPS];
+  auto load_weights = [&](int k0) {
+    UNROLLED(u, UNROLL) UNROLLED(g, GROUPS) {
+      weights[u][g] = {};
+      load_once_if(k0 + 32 * u < length, rows[g] + k0 + 32 * u, weights[u][g].words);
+    }
+  };
+  NormedToken* normed = nullptr;
+  if constexpr (NORM_VECS > 0) (normed = &shared<NormedToken>())->fetch(args);
+  load_weights(0);
+  __syncwarp();  // or the compiler would put the work below before those loads
+  const bool finishes = token < args.tokens && row < part.rows;
+  const Vec<T, 1> bias = part.bias_of(row), up_bias = GATED ? up.bias_of(row) : Vec<T, 1>{};
+  const Vec<T, 1> residual = load<1, false>(args.residual + token * args.residual_strides[0], column, args.residual_strides[1], args.residual && finishes);
+  if constexpr (NORM_VECS > 0) normed->normalize(args);
+
+  float sums[GROUPS][4] = {};
+#pragma unroll 1
+  for (int k0 = 0;;) {
+    Vec<T, 8> x[UNROLL][2] = {};
+    UNROLLED(u, UNROLL) {
+      const int at = k0 + 32 * u;
+      if constexpr (NORM_VECS > 0) x[u][0] = NormedToken::as_vec(at < length ? normed->x[(first + at) / 8] : uint4{});
+      else UNROLLED(h, TOKEN_GROUPS) x[u][h] = load<8, true>(tokens[h] + k0, 32 * u, 1, at < length && 8 * h + lane / 4 < args.tokens);
+    }
+    __syncwarp();  // or the compiler would sink the loads to their uses, and they would wait for one another
+    UNROLLED(u, UNROLL) UNROLLED(i, 2) {
+      const u32 a[] = {x[u][0].words[2 * i], x[u][1].words[2 * i], x[u][0].words[2 * i + 1], x[u][1].words[2 * i + 1]};
+      UNROLLED(g, GROUPS) mma_sync(T{}, sums[g], a, weights[u][g].words[2 * i], weights[u][g].words[2 * i + 1]);
+    }
+    k0 += BLOCK_K;
+    if (k0 >= args.k) break;
+    load_weights(k0);
+  }
+
+  auto& partials = shared<float[WARPS][TOKENS][ROWS]>();
+  UNROLLED(g, GROUPS) UNROLLED(i, 2 * TOKEN_GROUPS) partials[warp][lane / 4 + i / 2 * 8][8 * g + first_column() + i % 2] = sums[g][i];
+  __syncthreads();
+  if (!finishes) return;
+  auto total = [&](int offset, float sum) {
+    UNROLLED(w, WARPS) sum += partials[w][token][offset + threadIdx.x % COLUMNS];
+    return round_to<T>(sum);
+  };
+  float result[] = {total(0, bias[0])};
+  if constexpr (GATED) result[0] = round_to<T>(round_to<T>(Gate::value(result[0])) * total(COLUMNS, up_bias[0]));
+  result[0] += residual[0];
+  store<true>(y, 0, 1, rounded<T>(result));
+}

@@ -1,0 +1,97 @@
+"""Linear layers for a few tokens, as in decoding, where a layer takes as long as reading its weight."""
+
+from math import prod
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg.backends.torch import linear as fallback
+from opreg.core.call import find_tensors
+from opreg.core.problem import Gradient, Gradients, Grads, Needs
+from opreg.ops.common import gpu_modules
+from opreg.problems import linear as problems
+from opreg.problems.linear import Biases, Weights
+from opreg.registry import define
+from opreg.sharding import Split
+
+
+def _gradient(grads: Grads, needs: Needs, x: Tensor, weight: Tensor) -> Gradients:
+    # `flatten` has no rule for batched gradients.
+    rows = grads[0].reshape(prod(grads[0].shape[:-1]), grads[0].shape[-1])
+    d_weight = needs[1] and rows.mT @ x.reshape(rows.shape[0], x.shape[-1])
+    return needs[0] and grads[0] @ weight, d_weight, needs[2] and rows.sum(0)
+
+
+def _unused(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[str, ...]:
+    return ("x",) * (not weight.requires_grad) + ("weight",) * (not x.requires_grad)
+
+
+def _sharding(x: Tensor, weight: Tensor, bias: Tensor | None) -> Split:
+    """Every dimension can be divided. Along K the ranks' results add up, which would count a bias once for each."""
+    tokens, n, k = range(x.ndim - 1), x.ndim, x.ndim - 1 if bias is None else None
+    return Split([(*tokens, k), (n, k), (n,)][: 2 if bias is None else 3], [(*tokens, n)])
+
+
+@define(
+    "linear",
+    check=problems.linear,
+    gradient=Gradient(("x", "weight", "bias"), _gradient, _unused),
+    sharding=_sharding,
+    autocast=("x", "weight", "bias"),
+    kernel_modules=gpu_modules("linear"),
+)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of `[..., K]` and `[N, K]`, with the weight as `nn.Linear` stores it and a bias of `[N]`.
+
+    It accumulates in float32, follows torch's TF32 setting, and casts under autocast as torch's does. The result is
+    contiguous. On Hopper the cuda backend takes up to 16 tokens in float16 or bfloat16, if all rows are contiguous and
+    16-byte aligned. The rest is left to cuBLAS: `explain` says why.
+
+    Example:
+        >>> opreg.ops.linear(torch.randn(2, 1, 64), torch.randn(256, 64)).shape
+        torch.Size([2, 1, 256])
+    """
+    return F.linear(x, weight, bias)
+
+
+def _fused_sharding(x: Tensor, *rest: Any) -> Split:
+    """Only the tokens can be divided. The residual, which has them too, is the last argument."""
+    by_token, others = (*range(x.ndim - 1), None), find_tensors(rest[:-1])[1]
+    return Split([by_token, *[(None,) * other.ndim for other in others], *[by_token] * (rest[-1] is not None)])
+
+
+@define("fused_linear", check=problems.fused_linear, sharding=_fused_sharding, kernel_modules=gpu_modules("linear"))
+def fused_linear(
+    x: Tensor,
+    weight: Weights,
+    bias: Biases = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    gate: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """residual + gate(linear(rms_norm(x))), in one launch for the calls that `linear` has a kernel for.
+
+    Each of the three extra steps is optional, and saves a decode step a launch. Every step's result is rounded to
+    `x`'s dtype, as separate ops would round it, and autocast changes nothing. For training, use the separate ops: the
+    gradients here come from the fallback.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[N, K]`; or a list of up to three, such as those of q, k and v, which count as concatenated.
+        bias: `[N]`; or with a list of weights, a list that has a bias or None for each.
+        norm_weight, eps, weight_offset: those of `rms_norm`. Without `norm_weight` there is no norm.
+        gate: `"silu"`, `"gelu"` or `"gelu_tanh"`. The first half of the rows is then the gate and the second is up, as
+            in `silu_and_mul`, and the result is `[..., N / 2]`. A list must have those two halves.
+        residual: of the result's shape and dtype.
+
+    Example:
+        >>> x, norm, gate_up, down = torch.randn(1, 64), torch.ones(64), torch.randn(512, 64), torch.randn(64, 256)
+        >>> inner = opreg.ops.fused_linear(x, gate_up, norm_weight=norm, gate="silu")
+        >>> opreg.ops.fused_linear(inner, down, residual=x).shape
+        torch.Size([1, 64])
+    """
+    return fallback.fused_linear(x, weight, bias, norm_weight, eps, weight_offset, gate, residual)

@@ -1,0 +1,199 @@
+"""Samples for linear and fused_linear."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from random import Random
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg import ops
+from opreg.accelerator import get_accelerator
+from opreg.problems.linear import GATES, Biases, Weights, pairs
+from opreg.testing.samples import (
+    Arguments,
+    Make,
+    Record,
+    Sample,
+    Sized,
+    Sweep,
+    add_claim,
+    add_record,
+    draw_size,
+    given,
+    misaligned,
+    norm,
+    times,
+)
+
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+_SIZES = {"call": (1,), "recording": (1,), "forward": (1, 16), "training": (16,)}
+
+
+def reference(
+    x: Tensor, weight: Weights, bias: Biases = None, norm_weight: Tensor | None = None, eps: float = 1e-6,
+    weight_offset: float = 0.0, gate: str | None = None, residual: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """In a half dtype it rounds after each step, as the op may."""
+    if norm_weight is not None:
+        x = norm.plain(False, x, weight=norm_weight, eps=eps, weight_offset=weight_offset)  # type: ignore[assignment]
+    wide, results = torch.promote_types(x.dtype, torch.float32), []
+    for one_weight, one_bias in pairs(weight, bias):
+        y = torch.einsum("...k,nk->...n", x.to(wide), one_weight.to(wide))
+        results.append((y if one_bias is None else y + one_bias).to(x.dtype))
+    y = torch.cat(results, -1)
+    if gate is not None:
+        half = y.shape[-1] // 2
+        y = _GATES[gate](y[..., :half]) * y[..., half:]
+    return y if residual is None else y + residual
+
+
+def _usual(
+    x: Tensor, weight: Weights, norm_weight: Tensor | None = None, gate: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    x = x if norm_weight is None else F.rms_norm(x, x.shape[-1:], norm_weight, 1e-6)
+    y = F.linear(x, weight) if isinstance(weight, Tensor) else torch.cat([F.linear(x, one) for one in weight], -1)
+    if gate is not None:
+        gated, up = y.chunk(2, -1)
+        y = _GATES[gate](gated) * up
+    return y if residual is None else y + residual
+
+
+def _layer(
+    shape: tuple[int, ...], rows: int | list[int], biased: bool = False, normed: bool = False, adds: bool = False,
+    **changes: Any,
+) -> Sample:  # fmt: skip
+    """A call with an x of `shape`, and a weight of each of `rows` that keeps the results' size near 1."""
+
+    def sample(make: Make) -> Arguments:
+        k, each = shape[-1], rows if isinstance(rows, list) else [rows]
+        tensors = {"weight": [times(max(k, 1) ** -0.5, n, k)(make) for n in each]}
+        tensors |= {"bias": [make.normal(n) for n in each]} if biased else {}
+        arguments: Arguments = {name: x if isinstance(rows, list) else x[0] for name, x in tensors.items()}
+        arguments |= {"norm_weight": make.normal(k)} if normed else {}
+        arguments |= {"residual": make.normal(*shape[:-1], sum(each) // (1 + ("gate" in changes)))} if adds else {}
+        return {"x": make.normal(*shape)} | arguments | given(**changes)(make)
+
+    return sample
+
+
+def _timed(k: int, rows: int | list[int], **options: Any) -> Sized:
+    return lambda make, tokens: _layer((tokens, k), rows, **options)(make)
+
+
+def _draw_shape(make: Make, rng: Random) -> tuple[int, ...]:
+    return *rng.choice(((), (1,), (draw_size(make, rng, 20),), (2, 3))), draw_size(make, rng, 5000)
+
+
+def _drawn(make: Make, rng: Random) -> Arguments:
+    return _layer(_draw_shape(make, rng), draw_size(make, rng, 600), rng.random() < 0.5)(make)
+
+
+def _drawn_fused(make: Make, rng: Random) -> Arguments:
+    rows, options = [draw_size(make, rng, 300) for _ in range(rng.randint(1, 3))], {}
+    if gate := rng.choice((None, None, *GATES)):
+        rows, options = rng.choice(([2 * rows[0]], [rows[0]] * 2)), {"gate": gate}
+    biased, normed, adds = (rng.random() < 0.5 for _ in range(3))
+    return _layer(_draw_shape(make, rng), rows, biased, normed, adds, **options)(make)
+
+
+def _hopper_claims(x: Tensor, weight: Weights, residual: Tensor | None = None, **others: object) -> bool:
+    """What `linear`'s docstring promises of the cuda backend."""
+    aligned = all(
+        y.stride(-1) == 1 and not any(n % 8 for n in (y.shape[-1], y.storage_offset(), *y.stride()[:-1]))
+        for y in (x, *[one for one, _ in pairs(weight, None)])
+    )
+    usual = x.element_size() == 2 and x.ndim <= 2 and 0 < prod(x.shape[:-1]) <= 16 and x.shape[-1] > 0
+    return get_accelerator(x.device).gpu.arch == 90 and aligned and usual
+
+
+add_record(
+    ops.linear,
+    Record(
+        lambda make, tokens: _layer((tokens, 72), 40, biased=True)(make),
+        reference,
+        quick={
+            "one-token": _layer((1, 2120), 13),
+            "sixteen-tokens": _layer((2, 8, 264), 35, biased=True),
+            "unaligned": _layer((19, 33), 17, x=lambda make: misaligned(make, 19, 33)),
+        },
+        thorough={
+            "vector": _layer((64,), 1, biased=True),
+            "no-k": _layer((3, 0), 5, biased=True),
+            "no-rows": _layer((3, 8), 0),
+            "last-positions": _layer((3, 1, 64), 24, x=lambda make: make.normal(3, 5, 64)[:, -1:]),
+            "transposed": _layer((9, 48), 24, weight=lambda make: make.normal(48, 24).T),
+        },
+        large={
+            "head": _layer((1, 2048), 128_256),
+            "down": _layer((16, 14_336), 4096, biased=True),
+            "odd-vocabulary": _layer((5, 768), 50_257),
+        },
+        invalid={
+            "transposed": (given(x=(3, 8), weight=(8, 5)), ValueError, "Pass its transpose"),
+            "vector": (given(x=(3, 8), weight=(8,)), ValueError, "weight must be [N, 8]"),
+            "bias": (given(x=(3, 8), weight=(5, 8), bias=(8,)), ValueError, "bias must have shape [5]"),
+            "dtypes": (given(x=(3, 8), weight=lambda make: make.integers(3, 5, 8)), TypeError, "like x"),
+        },
+        benchmarks={
+            f"{k} to {n}": _timed(k, n) for k, n in ((2048, 2048), (2048, 8192), (4096, 28_672), (14_336, 4096))
+        },
+        sizes=_SIZES,
+        eager=lambda x, weight, bias=None: partial(F.linear, x, weight, bias),
+        drawn=_drawn,
+        sweep=Sweep(
+            lambda case: _layer((case.tokens, case.width), case.heads * 1024)(case.make),
+            (896, 1536, 2560, 3584, 5120, 11_008),
+            most_tokens=16,
+        ),
+    ),
+)
+add_record(
+    ops.fused_linear,
+    Record(
+        lambda make, tokens: _layer((tokens, 72), 80, biased=True, normed=True, adds=True, gate="silu")(make),
+        reference,
+        quick={
+            "qkv": _layer((1, 520), [21, 8, 3], biased=True, normed=True, x=times(300, 1, 520), eps=1e-2),
+            "gate-and-up": _layer((3, 1, 64), [19, 19], gate="gelu_tanh", normed=True, weight_offset=1.0),
+            "residual": _layer((16, 136), [9, 24], adds=True, bias=lambda make: [None, make.normal(24)]),
+        },
+        thorough={
+            "float32-norm": _layer((1, 64), 16, gate="gelu", norm_weight=lambda m: m.normal(64, dtype=torch.float32)),
+            "unaligned": _layer((19, 33), [17], normed=True, adds=True, x=lambda make: misaligned(make, 19, 33)),
+            "zeros": _layer((2, 64), 8, normed=True, x=times(0, 2, 64)),
+            "empty-weight": _layer((2, 64), [8, 0, 5], biased=True),
+        },
+        large={
+            "qkv-8b": _layer((1, 4096), [4096, 1024, 1024], normed=True),
+            "mlp-70b": _layer((16, 8192), [28_672] * 2, normed=True, gate="silu"),
+            "wide-norm": _layer((1, 53_248), 64, normed=True),
+        },
+        invalid={
+            "odd-gate": (_layer((3, 8), 5, gate="silu"), ValueError, "as many rows for the gate as for up"),
+            "gate": (_layer((3, 8), 4, gate="relu"), ValueError, "gate must be one of"),
+            "four": (_layer((3, 8), [4] * 4), ValueError, "a list of 1 to 3"),
+            "one-bias": (_layer((3, 8), [4, 4], bias=(8,)), ValueError, "like weight, a list of 2"),
+            "residual": (_layer((3, 8), 4, residual=(3, 8)), ValueError, "residual must have shape [3, 4]"),
+        },
+        benchmarks={
+            "norm, 2048 to q, k and v": _timed(2048, [2048, 512, 512], normed=True),
+            "norm, 2048 to a gated 8192": _timed(2048, 16_384, normed=True, gate="silu"),
+            "8192 to 2048, residual": _timed(8192, 2048, adds=True),
+        },
+        sizes=_SIZES,
+        eager=lambda **arguments: partial(_usual, **arguments),
+        plain=reference,
+        drawn=_drawn_fused,
+    ),
+)
+for _op in (ops.linear, ops.fused_linear):
+    add_claim(_op, "cuda", _hopper_claims)
