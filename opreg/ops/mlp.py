@@ -14,19 +14,19 @@ from opreg.kernels.replay import uncovered
 from opreg.ops.activation import gated_backward
 from opreg.registry import define, get_op
 
-_ACTIVATIONS = {("silu_and_mul", None): "silu", ("gelu_and_mul", None): "gelu", ("gelu_and_mul", "tanh"): "gelu_tanh"}
+ACTIVATIONS = {("silu_and_mul", None): "silu", ("gelu_and_mul", None): "gelu", ("gelu_and_mul", "tanh"): "gelu_tanh"}
 
 
 def _gradient(
     on: On, grads: Grads, x: Tensor, up: Tensor | None, weight: Tensor, op: str, approximate: str | None
 ) -> Gradients:
-    dx, d_up, _, y = on(gated_backward)(grads[0] @ weight, x, up, None, _ACTIVATIONS[op, approximate], False, True)
+    dx, d_up, _, y = on(gated_backward)(grads[0] @ weight, x, up, None, ACTIVATIONS[op, approximate], False, True)
     return dx, d_up, grads[0].reshape(-1, len(weight)).T @ y.reshape(-1, y.shape[-1])
 
 
 @define("_gated_linear", gradient=Gradient(("x", "up", "weight"), _gradient), autocast=("x", "up", "weight"))
 def gated_linear(x: Tensor, up: Tensor | None, weight: Tensor, op: str, approximate: str | None) -> Tensor:
-    return F.linear(gated(_ACTIVATIONS[op, approximate], x, up, None), weight)
+    return F.linear(gated(ACTIVATIONS[op, approximate], x, up, None), weight)
 
 
 def _forward(x: Tensor, up: Tensor | None, weight: Tensor, op: str, approximate: str | None) -> Tensor:

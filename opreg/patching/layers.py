@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from opreg import ops
 from opreg.ops.common import LARGE_CALL
-from opreg.ops.mlp import gated_linear
-from opreg.patching import probe
+from opreg.ops.mlp import ACTIVATIONS, gated_linear
+from opreg.patching import decode_ops, probe
 from opreg.patching.audit import ARITHMETIC, check_operations, stand_in
 from opreg.patching.classes import Match, Swap, kind, stock_class
 from opreg.patching.guards import Guard, Refusal
@@ -88,7 +88,8 @@ def norm(original: Any, op: str, eps: str, offset: float, widens: bool, narrows:
         weight = self.weight if weight is None else weight  # FSDP and DataParallel make it a plain attribute
         if weight is None or not self._opreg_guard(self):
             return original.forward(self, x)
-        y = ops.rms_norm(x, weight, getattr(self, eps), weight_offset=offset)
+        step = decode_ops.current()
+        y = (step.rms_norm if step else ops.rms_norm)(x, weight, getattr(self, eps), weight_offset=offset)
         if x.dtype != weight.dtype and (widens if weight.element_size() > x.element_size() else narrows):
             return y.to(weight.dtype)
         return y
@@ -133,13 +134,16 @@ def gated_mlp(original: Any, op: str, packed: bool, act: str, act_class: str, ta
     """`act` is the activation's name. `act_class` is only part of the pickled form: the guard checks the class."""
     approximate = "tanh" if tanh else None
     gated, options = getattr(ops, op), {"approximate": approximate} if tanh else {}
+    activation, first_layers = ACTIVATIONS[op, approximate], ("gate_up_proj",) if packed else ("gate_proj", "up_proj")
 
     def forward(self: Any, x: Tensor) -> Tensor:
         parts = self._modules
         if not self._opreg_guard(self) or is_watched(parts[act]):
             return original.forward(self, x)
+        step, down = decode_ops.current(), parts["down_proj"]
+        if step and (inner := step.gated(x, [parts[name] for name in first_layers], activation)) is not None:
+            return down(inner)
         gate, up = (parts["gate_up_proj"](x), None) if packed else (parts["gate_proj"](x), parts["up_proj"](x))
-        down = parts["down_proj"]
         if up is not None and gate.dtype != up.dtype:
             return down(parts[act](gate) * up)
         if gate.requires_grad and _repays_recomputing(gate, down):

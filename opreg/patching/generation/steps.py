@@ -5,6 +5,7 @@ A graph serves until the cache's room is used up. Then the cache grows, and the 
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -32,9 +33,10 @@ class Steps:
 
     def __init__(self, model: Any, inputs: Inputs, most: int, recorder: Recorder, is_returned: bool) -> None:
         self.recorder, self._model, self._inputs, self._most = recorder, model, inputs, most
-        self._tokens, self._is_returned, self._fast = inputs.input_ids.clone(), is_returned, decode_ops()
+        self._tokens, self._is_returned = inputs.input_ids.clone(), is_returned
         self._modules = obstacles.checked_modules(model, self._tokens.device)
         self._foreign = python_state.foreign_forwards(self._modules)
+        self._fast = nullcontext() if self._foreign else decode_ops(self._modules, len(self._tokens))
         layers = layers_with_keys(inputs.cache)
         self._first_length = next((layer.get_seq_length() for layer in layers.values()), 0)
         self._states = recurrent_states(inputs.cache)
