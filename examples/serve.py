@@ -37,25 +37,26 @@ class Request:
     rng: Random = field(default_factory=Random)  # its own, so that its draws do not depend on the other requests
     output: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    cached: int = 0  # its tokens that are in the cache
+    fed: int = 0  # its tokens that steps have taken so far
 
     @property
-    def pending(self) -> list[int]:
-        return self.prompt[self.cached :] or self.output[-1:]
+    def length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
 
-    @property
-    def pages_needed(self) -> int:
-        return -(-(len(self.prompt) + self.max_new_tokens) // PAGE_SIZE)
+    def slot(self, position: int) -> int:
+        return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
 
 class Batch(NamedTuple):
     """The inputs of one step. They are all tensors, so that one graph serves any values."""
 
-    tokens: Tensor  # [3, T]: each token's id, position and slot in the cache
-    lengths: Tensor  # [2, B]: each request's length after the step, and its top_k
-    block_table: Tensor
-    sampling: Tensor  # [4, B]: a uniform number, the temperature, top_p and min_p
+    tokens: Tensor  # [T, 2]: each token's position, and its slot in the cache
+    requests: Tensor  # [B, 3 + pages]: the length after the step, the next token's slot, top_k, and the block table
+    sampling: Tensor  # [B, 4]: a uniform number, the temperature, top_p and min_p
     cu_seqlens: Tensor | None  # None if each request has one token
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*[x if x is None else x.to(device, non_blocking=True) for x in self])
 
 
 class Model:
@@ -68,6 +69,8 @@ class Model:
         self.heads, self.eps = (config.num_attention_heads, *[config.num_key_value_heads] * 2), config.rms_norm_eps
         self.rope = opreg.nn.RotaryEmbedding(config.head_dim, scaling=config.rope_parameters, max_positions=max_length)
         self.embedding, self.norm, self.head = inner.embed_tokens.weight, inner.norm.weight, source.lm_head.weight
+        # The token in each slot, and a spare for slot -1. So a step's result feeds the next without the host.
+        self.ids = torch.zeros(pages * PAGE_SIZE + 1, dtype=torch.int64, device=source.device)
         self.layers = []
         for layer in inner.layers:
             attention, mlp = layer.self_attn, layer.mlp
@@ -79,24 +82,25 @@ class Model:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Add the batch's tokens to the cache, and draw each request's next one."""
-        (ids, positions, slots), (lengths, top_k), cu_seqlens = batch.tokens, batch.lengths, batch.cu_seqlens
-        x = F.embedding(ids, self.embedding)
-        residual = torch.zeros_like(x)
+        (positions, slots), (lengths, next_slots, top_k) = batch.tokens.T, batch.requests[:, :3].T
+        table, cu_seqlens = batch.requests[:, 3:], batch.cu_seqlens
+        x = F.embedding(self.ids[slots], self.embedding)
         for attention_norm, mlp_norm, qkv, out, gate_up, down, cache in self.layers:
-            x, residual = ops.add_rms_norm(x, residual, attention_norm, self.eps)
-            q, k, v = F.linear(x, qkv).unflatten(1, (sum(self.heads), -1)).split(self.heads, 1)
+            heads = ops.fused_linear(x, qkv, norm_weight=attention_norm, eps=self.eps)
+            q, k, v = heads.unflatten(1, (sum(self.heads), -1)).split(self.heads, 1)
             q, k = self.rope(q, k, positions=positions)
             ops.write_kv_cache(k, v, *cache, slots)
-            x = F.linear(
-                ops.paged_attention(q, *cache, lengths, batch.block_table, cu_seqlens=cu_seqlens).flatten(1), out
-            )
-            x, residual = ops.add_rms_norm(x, residual, mlp_norm, self.eps)
-            x = F.linear(ops.silu_and_mul(F.linear(x, gate_up)), down)
+            attended = ops.paged_attention(q, *cache, lengths, table, cu_seqlens=cu_seqlens)
+            x = ops.fused_linear(attended.flatten(1), out, residual=x)
+            inner = ops.fused_linear(x, gate_up, norm_weight=mlp_norm, eps=self.eps, gate="silu")
+            x = ops.fused_linear(inner, down, residual=x)
         if cu_seqlens is not None:  # only each request's last token needs logits
-            x, residual = x[cu_seqlens[1:] - 1], residual[cu_seqlens[1:] - 1]
-        logits = F.linear(ops.add_rms_norm(x, residual, self.norm, self.eps)[0], self.head)
-        uniform, temperature, top_p, min_p = batch.sampling
-        return ops.sample(logits, uniform, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+            x = x[cu_seqlens[1:] - 1]
+        logits = ops.linear(ops.rms_norm(x, self.norm, self.eps), self.head)
+        uniform, temperature, top_p, min_p = batch.sampling.T
+        drawn = ops.sample(logits, uniform, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        self.ids[next_slots] = drawn
+        return drawn
 
 
 def graphed(model: Model, static: Batch) -> Callable[[Batch], Tensor]:
@@ -108,7 +112,7 @@ def graphed(model: Model, static: Batch) -> Callable[[Batch], Tensor]:
 
     def replay(batch: Batch) -> Tensor:
         for target, source in zip(static[:-1], batch):
-            target.copy_(source)
+            target.copy_(source, non_blocking=True)
         graph.replay()
         return drawn
 
@@ -125,63 +129,70 @@ class Engine:
         self.max_length, self.step_tokens = min(max_length, pages * PAGE_SIZE), step_tokens
         self.free_pages, self.waiting, self.running = list(range(pages)), deque[Request](), list[Request]()
         self.graphs: dict[int, Callable[[Batch], Tensor]] = {}
+        self.in_flight: deque[tuple[list[Request | None], Tensor, torch.Event | None]] = deque()
 
     def add(self, request: Request) -> None:
-        if not 0 < len(request.prompt) < len(request.prompt) + request.max_new_tokens <= self.max_length:
+        if not 0 < len(request.prompt) < request.length <= self.max_length:
             raise ValueError(f"a request needs a prompt and new tokens, which together are at most {self.max_length}")
         self.waiting.append(request)
 
-    def _schedule(self) -> dict[Request, list[int]]:
-        """The tokens that each request feeds in this step. A request gets all its pages at once, so none is evicted."""
-        while self.waiting and self.waiting[0].pages_needed <= len(self.free_pages):
-            request = self.waiting.popleft()
-            request.pages = [self.free_pages.pop() for _ in range(request.pages_needed)]
-            self.running.append(request)
+    def _schedule(self) -> dict[Request, range]:
+        """The positions that each request feeds in this step. It gets all its pages at once, so none is evicted."""
+        while self.waiting and self.waiting[0].length <= len(self.free_pages) * PAGE_SIZE:
+            self.running.append(request := self.waiting.popleft())
+            request.pages = [self.free_pages.pop() for _ in range(0, request.length, PAGE_SIZE)]
+            slots = [request.slot(position) for position in range(len(request.prompt))]
+            self.model.ids[slots] = torch.tensor(request.prompt, device=self.device)
         chunks, budget = {}, self.step_tokens
         for request in self.running:  # oldest first, so those that are decoding never wait for a prompt
-            if budget:
-                chunks[request] = request.pending[:budget]
-                budget -= len(chunks[request])
+            if budget and request.fed + 1 < request.length:
+                chunks[request] = range(request.fed, max(request.fed + 1, len(request.prompt)))[:budget]
+                request.fed, budget = chunks[request].stop, budget - len(chunks[request])
         return chunks
 
-    def _batch(self, chunks: dict[Request, list[int]]) -> Batch:
-        tokens, lengths, table, sampling, width = [], [], [], [], -(-self.max_length // PAGE_SIZE)
+    def _batch(self, chunks: dict[Request, range]) -> Batch:
+        tokens, requests, sampling, width = [], [], [], -(-self.max_length // PAGE_SIZE)
         for request, chunk in chunks.items():
-            for position, token in enumerate(chunk, request.cached):
-                tokens.append(
-                    (token, position, request.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-                )
-            lengths.append((request.cached + len(chunk), request.top_k))
-            table.append(request.pages + [-1] * (width - len(request.pages)))
-            draws = lengths[-1][0] >= len(request.prompt)
+            tokens += [(position, request.slot(position)) for position in chunk]
+            draws, table = request.fed >= len(request.prompt), request.pages + [-1] * (width - len(request.pages))
+            requests.append([request.fed, request.slot(request.fed) if draws else -1, request.top_k, *table])
             sampling.append((request.rng.random() if draws else 0, request.temperature, request.top_p, request.min_p))
         decodes = len(tokens) == len(chunks)
-        # A graph has fixed shapes, so pad to a power of two. A slot of -1 and a length of 0 touch no memory.
+        # A graph has fixed shapes, so pad to a power of two. A slot of -1 and a length of 0 leave the cache alone.
         padding = (1 << (len(chunks) - 1).bit_length()) - len(chunks) if decodes else 0
-        with self.device:
-            return Batch(
-                torch.tensor(tokens + [(0, 0, -1)] * padding).T,
-                torch.tensor(lengths + [(0, 0)] * padding).T,
-                torch.tensor(table + [[-1] * width] * padding, dtype=torch.int32),
-                torch.tensor(sampling + [(0, 0, 1, 0)] * padding, dtype=torch.float32).T,
-                None if decodes else torch.tensor([0, *accumulate(map(len, chunks.values()))]),
-            )
+        return Batch(
+            torch.tensor(tokens + [(0, -1)] * padding),
+            torch.tensor(requests + [[0, -1, 0] + [-1] * width] * padding),
+            torch.tensor(sampling + [(0, 0, 1, 0)] * padding, dtype=torch.float32),
+            None if decodes else torch.tensor([0, *accumulate(map(len, chunks.values()))]),
+        )
 
-    @torch.inference_mode()
-    def step(self) -> None:
-        chunks = self._schedule()
-        batch, run = self._batch(chunks), self.model
-        if batch.cu_seqlens is None and self.device.type == "cuda":
-            if (size := len(batch.block_table)) not in self.graphs:
-                self.graphs[size] = graphed(self.model, batch)
-            run = self.graphs[size]
-        for (request, chunk), token in zip(chunks.items(), run(batch).tolist()):
-            request.cached += len(chunk)
-            if request.cached >= len(request.prompt):
+    def _forward(self, batch: Batch) -> Tensor:
+        if batch.cu_seqlens is not None or self.device.type != "cuda":
+            return self.model(batch.to(self.device))
+        if (size := len(batch.requests)) not in self.graphs:
+            self.graphs[size] = graphed(self.model, batch.to(self.device))
+        return self.graphs[size](batch)
+
+    def _collect(self, requests: list[Request | None], drawn: Tensor, copied: torch.Event | None) -> None:
+        if copied:
+            copied.synchronize()
+        for request, token in zip(requests, drawn.tolist()):
+            if request in self.running:  # and not stopped by the step before
                 request.output.append(token)
                 if token in self.stop_tokens or len(request.output) == request.max_new_tokens:
                     self.running.remove(request)
                     self.free_pages += request.pages
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Queue a step, and collect the tokens of the one before. So the GPU never waits for the host."""
+        if chunks := self._schedule():
+            drawn = self._forward(self._batch(chunks)).to("cpu", non_blocking=self.device.type == "cuda")
+            copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+            self.in_flight.append(([r if r.fed >= len(r.prompt) else None for r in chunks], drawn, copied))
+        while len(self.in_flight) > bool(chunks):
+            self._collect(*self.in_flight.popleft())
 
     def run(self, requests: Iterable[Request] = ()) -> None:
         """Add the requests, and step until every one has its `output`."""
