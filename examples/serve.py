@@ -55,8 +55,14 @@ class Batch(NamedTuple):
     sampling: Tensor  # [B, 4]: a uniform number, the temperature, top_p and min_p
     cu_seqlens: Tensor | None  # None if each request has one token
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*[x if x is None else x.to(device, non_blocking=True) for x in self])
+
+class Step(NamedTuple):
+    """A step that the device may still be running."""
+
+    requests: list[Request | None]  # None for one that is in the middle of its prompt
+    batch: Batch  # its memory must outlive the step
+    drawn: Tensor
+    done: torch.Event
 
 
 class Model:
@@ -86,13 +92,13 @@ class Model:
         table, cu_seqlens = batch.requests[:, 3:], batch.cu_seqlens
         x = F.embedding(self.ids[slots], self.embedding)
         for attention_norm, mlp_norm, qkv, out, gate_up, down, cache in self.layers:
-            heads = ops.fused_linear(x, qkv, norm_weight=attention_norm, eps=self.eps)
+            heads = ops.linear(ops.rms_norm(x, attention_norm, self.eps), qkv)
             q, k, v = heads.unflatten(1, (sum(self.heads), -1)).split(self.heads, 1)
             q, k = self.rope(q, k, positions=positions)
             ops.write_kv_cache(k, v, *cache, slots)
             attended = ops.paged_attention(q, *cache, lengths, table, cu_seqlens=cu_seqlens)
             x = ops.fused_linear(attended.flatten(1), out, residual=x)
-            inner = ops.fused_linear(x, gate_up, norm_weight=mlp_norm, eps=self.eps, gate="silu")
+            inner = ops.fused_linear(ops.rms_norm(x, mlp_norm, self.eps), gate_up, gate="silu")
             x = ops.fused_linear(inner, down, residual=x)
         if cu_seqlens is not None:  # only each request's last token needs logits
             x = x[cu_seqlens[1:] - 1]
@@ -112,9 +118,9 @@ def graphed(model: Model, static: Batch) -> Callable[[Batch], Tensor]:
 
     def replay(batch: Batch) -> Tensor:
         for target, source in zip(static[:-1], batch):
-            target.copy_(source, non_blocking=True)
+            target.copy_(source)
         graph.replay()
-        return drawn
+        return drawn.clone()
 
     return replay
 
@@ -129,7 +135,10 @@ class Engine:
         self.max_length, self.step_tokens = min(max_length, pages * PAGE_SIZE), step_tokens
         self.free_pages, self.waiting, self.running = list(range(pages)), deque[Request](), list[Request]()
         self.graphs: dict[int, Callable[[Batch], Tensor]] = {}
-        self.in_flight: deque[tuple[list[Request | None], Tensor, torch.Event | None]] = deque()
+        self.in_flight = deque[Step]()
+        # Transfers have a stream of their own, so they neither wait for a step nor hold one up.
+        self.runtime = torch.get_device_module(self.device)
+        self.transfers = self.runtime.stream(self.runtime.Stream())
 
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) < request.length <= self.max_length:
@@ -160,24 +169,26 @@ class Engine:
         decodes = len(tokens) == len(chunks)
         # A graph has fixed shapes, so pad to a power of two. A slot of -1 and a length of 0 leave the cache alone.
         padding = (1 << (len(chunks) - 1).bit_length()) - len(chunks) if decodes else 0
-        return Batch(
-            torch.tensor(tokens + [(0, -1)] * padding),
-            torch.tensor(requests + [[0, -1, 0] + [-1] * width] * padding),
-            torch.tensor(sampling + [(0, 0, 1, 0)] * padding, dtype=torch.float32),
-            None if decodes else torch.tensor([0, *accumulate(map(len, chunks.values()))]),
-        )
+        with self.transfers, self.device:
+            return Batch(
+                torch.tensor(tokens + [(0, -1)] * padding),
+                torch.tensor(requests + [[0, -1, 0] + [-1] * width] * padding),
+                torch.tensor(sampling + [(0, 0, 1, 0)] * padding, dtype=torch.float32),
+                None if decodes else torch.tensor([0, *accumulate(map(len, chunks.values()))]),
+            )
 
     def _forward(self, batch: Batch) -> Tensor:
         if batch.cu_seqlens is not None or self.device.type != "cuda":
-            return self.model(batch.to(self.device))
+            return self.model(batch)
         if (size := len(batch.requests)) not in self.graphs:
-            self.graphs[size] = graphed(self.model, batch.to(self.device))
+            self.graphs[size] = graphed(self.model, batch)
         return self.graphs[size](batch)
 
-    def _collect(self, requests: list[Request | None], drawn: Tensor, copied: torch.Event | None) -> None:
-        if copied:
-            copied.synchronize()
-        for request, token in zip(requests, drawn.tolist()):
+    def _collect(self, step: Step) -> None:
+        step.done.synchronize()
+        with self.transfers:
+            tokens = step.drawn.tolist()
+        for request, token in zip(step.requests, tokens):
             if request in self.running:  # and not stopped by the step before
                 request.output.append(token)
                 if token in self.stop_tokens or len(request.output) == request.max_new_tokens:
@@ -188,17 +199,17 @@ class Engine:
     def step(self) -> None:
         """Queue a step, and collect the tokens of the one before. So the GPU never waits for the host."""
         if chunks := self._schedule():
-            drawn = self._forward(self._batch(chunks)).to("cpu", non_blocking=self.device.type == "cuda")
-            copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-            self.in_flight.append(([r if r.fed >= len(r.prompt) else None for r in chunks], drawn, copied))
+            batch, drawing = self._batch(chunks), [r if r.fed >= len(r.prompt) else None for r in chunks]
+            self.in_flight.append(Step(drawing, batch, self._forward(batch), self.runtime.Event()))
+            self.in_flight[-1].done.record()
         while len(self.in_flight) > bool(chunks):
-            self._collect(*self.in_flight.popleft())
+            self._collect(self.in_flight.popleft())
 
     def run(self, requests: Iterable[Request] = ()) -> None:
         """Add the requests, and step until every one has its `output`."""
         for request in requests:
             self.add(request)
-        while self.waiting or self.running:
+        while self.waiting or self.running or self.in_flight:
             self.step()
 
 

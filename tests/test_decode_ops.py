@@ -40,12 +40,10 @@ def test_a_step_gives_the_same_logits(family, batch, device):
     assert calls["fused_linear"]
 
 
-@pytest.mark.parametrize(("batch", "norms"), [(1, 1), (3, 5)])
-def test_a_llama_layer_has_four_linear_launches(batch, norms, device):
+def test_a_llama_layer_has_four_linear_launches(device):
     opreg.patch(model := build("llama", device).eval())
-    calls = both_ways(model, batch)[2]
+    calls = both_ways(model, 3)[2]
     assert calls["fused_linear"] == 2 * 4 + 1 and not calls["silu_and_mul"]
-    assert calls["rms_norm"] == norms or device.type == "cpu"  # where rotary's fallback writes, which ends a wait
 
 
 def test_lora_on_any_layer_counts(device):
@@ -72,18 +70,19 @@ WRITES = {
 def test_a_write_between_a_call_and_its_use_is_not_seen_by_it(write, device):
     make = Make(device, torch.float32)
     layers = nn.ModuleDict({name: nn.Linear(8, 8) for name in (*decode_ops.SIBLINGS, "o_proj")}).to(device)
-    modules, start, gain = [nn.Embedding(2, 8), layers], make.normal(1, 1, 8), make.normal(8)
+    start = make.normal(1, 1, 8)
 
-    def step(norm):
+    def step():
         x = start.clone()
-        normed, q, out = norm(x, gain, 1e-6, weight_offset=0.0), layers.q_proj(x), layers.o_proj(x)
+        q, out = layers.q_proj(x), layers.o_proj(x)
         write(x)
-        write(out)
-        return layers.o_proj(normed).clone(), q, layers.k_proj(x), x + out, out.clone()
+        written = layers.o_proj(x)
+        write(written)
+        return q, layers.k_proj(x), x + out, x + written
 
-    with decode_ops.decode_ops(modules, 1) as context:
-        fused = step(context.rms_norm)
-    assert_close(fused, step(opreg.ops.rms_norm), torch.float32)
+    with decode_ops.decode_ops([nn.Embedding(2, 8), layers], 1):
+        fused = step()
+    assert_close(fused, step(), torch.float32)
 
 
 def test_a_wrong_guess_changes_nothing(device):

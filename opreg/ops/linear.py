@@ -17,10 +17,11 @@ from opreg.sharding import Split
 
 
 def _gradient(grads: Grads, needs: Needs, x: Tensor, weight: Tensor) -> Gradients:
-    # `flatten` has no rule for batched gradients.
-    rows = grads[0].reshape(prod(grads[0].shape[:-1]), grads[0].shape[-1])
-    d_weight = needs[1] and rows.mT @ x.reshape(rows.shape[0], x.shape[-1])
-    return needs[0] and grads[0] @ weight, d_weight, needs[2] and rows.sum(0)
+    # cuBLAS takes no stride of 2^31, and `flatten` has no rule for batched gradients.
+    grad, tokens = grads[0].contiguous(), prod(grads[0].shape[:-1])
+    rows = grad.reshape(tokens, grad.shape[-1])
+    d_weight = needs[1] and rows.mT @ x.reshape(tokens, x.shape[-1]).contiguous()
+    return needs[0] and grad @ weight, d_weight, needs[2] and rows.sum(0)
 
 
 def _unused(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[str, ...]:
@@ -63,35 +64,26 @@ def _fused_sharding(x: Tensor, *rest: Any) -> Split:
 
 @define("fused_linear", check=problems.fused_linear, sharding=_fused_sharding, kernel_modules=gpu_modules("linear"))
 def fused_linear(
-    x: Tensor,
-    weight: Weights,
-    bias: Biases = None,
-    *,
-    norm_weight: Tensor | None = None,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-    gate: str | None = None,
-    residual: Tensor | None = None,
+    x: Tensor, weight: Weights, bias: Biases = None, *, gate: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """residual + gate(linear(rms_norm(x))), in one launch for the calls that `linear` has a kernel for.
+    """residual + gate(linear(x)) for up to three weights, in one launch for the calls that `linear` has a kernel for.
 
-    Each of the three extra steps is optional, and saves a decode step a launch. Every step's result is rounded to
-    `x`'s dtype, as separate ops would round it, and autocast changes nothing. For training, use the separate ops: the
-    gradients here come from the fallback.
+    Each part is optional, and saves a decode step a launch or two. Every step's result is rounded to `x`'s dtype, as
+    separate ops would round it, and autocast changes nothing. For training, use the separate ops: the gradients here
+    come from the fallback.
 
     Args:
         x: `[..., K]`.
         weight: `[N, K]`; or a list of up to three, such as those of q, k and v, which count as concatenated.
         bias: `[N]`; or with a list of weights, a list that has a bias or None for each.
-        norm_weight, eps, weight_offset: those of `rms_norm`. Without `norm_weight` there is no norm.
         gate: `"silu"`, `"gelu"` or `"gelu_tanh"`. The first half of the rows is then the gate and the second is up, as
             in `silu_and_mul`, and the result is `[..., N / 2]`. A list must have those two halves.
         residual: of the result's shape and dtype.
 
     Example:
-        >>> x, norm, gate_up, down = torch.randn(1, 64), torch.ones(64), torch.randn(512, 64), torch.randn(64, 256)
-        >>> inner = opreg.ops.fused_linear(x, gate_up, norm_weight=norm, gate="silu")
+        >>> x, gate_up, down = torch.randn(1, 64), torch.randn(512, 64), torch.randn(64, 256)
+        >>> inner = opreg.ops.fused_linear(x, gate_up, gate="silu")
         >>> opreg.ops.fused_linear(inner, down, residual=x).shape
         torch.Size([1, 64])
     """
-    return fallback.fused_linear(x, weight, bias, norm_weight, eps, weight_offset, gate, residual)
+    return fallback.fused_linear(x, weight, bias, gate, residual)

@@ -1,8 +1,8 @@
-"""Running a decode step's linear layers on `fused_linear`, together with the norms, gates and additions around them.
+"""Running a decode step's linear layers on `fused_linear`, together with the gates and additions around them.
 
 A step that a graph replays is bound by its weights, plus a microsecond or two for each launch. So while the model's own
-forward is captured, a norm waits for the layer that reads it, and a layer for the residual that is added to it. The
-first of q, k and v computes all three. A guess about what comes next can cost time, but it cannot change a result.
+forward is captured, the first of q, k and v computes all three, and a layer waits for the residual that is added to it.
+A guess about what comes next can cost time, but it cannot change a result.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -75,12 +75,6 @@ def _writes(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     return in_place or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
 
 
-def _fused(x: Tensor, weight: Any, bias: Any, **steps: Any) -> Tensor:
-    if isinstance(x, Deferred) and x.awaits(ops.rms_norm):
-        x, steps["norm_weight"], steps["eps"], steps["weight_offset"] = *x.call.args, x.call.keywords["weight_offset"]
-    return ops.fused_linear(computed(x), weight, bias, **steps)
-
-
 class DecodeOps(TorchFunctionMode):
     def __init__(self, modules: Iterable[nn.Module], embedding: Tensor) -> None:
         super().__init__()
@@ -105,7 +99,7 @@ class DecodeOps(TorchFunctionMode):
             return self._linear(*args)
         if function in _ADDITIONS and len(args) == 2 and not kwargs:
             for y, residual in (args, args[::-1]):
-                is_pending = isinstance(y, Deferred) and y.awaits(_fused) and type(residual) in (Tensor, Deferred)
+                is_pending = isinstance(y, Deferred) and y.is_pending and type(residual) in (Tensor, Deferred)
                 if is_pending and (residual.shape, residual.dtype) == (y.shape, y.dtype):
                     return y.call(residual=computed(residual))
         elif _writes(function, kwargs):
@@ -119,31 +113,25 @@ class DecodeOps(TorchFunctionMode):
                 computed(deferred)
         self._deferred, self._ahead = [], {}
 
-    def _defer(self, call: "partial[Tensor]", x: Tensor) -> Deferred:
-        deferred = Deferred.of(call, (*x.shape[:-1], self._width), x)
-        self._deferred.append(ref(deferred))
-        return deferred
-
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         layers = None if id(weight) in self._ahead else self._siblings.get(id(weight))
         if layers and all(_fits(x, layer.weight, layer.bias) for layer in layers):
             weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-            results = _fused(x, weights, biases).split_with_sizes([len(one) for one in weights], -1)
+            results = ops.fused_linear(computed(x), weights, biases).split_with_sizes([len(one) for one in weights], -1)
             self._ahead = {id(one): (x, own_bias, y) for one, own_bias, y in zip(weights, biases, results)}
         ahead = self._ahead.pop(id(weight), None)
         if ahead and ahead[0] is x and ahead[1] is bias:
             return ahead[2]
-        call = partial(_fused, x, weight, bias)
-        return self._defer(call, x) if len(weight) == self._width else call()
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-        """The norm is deferred for a lone token of the residual stream, which `fused_linear` norms itself."""
-        call = partial(ops.rms_norm, computed(x), weight, eps, weight_offset=weight_offset)
-        return self._defer(call, x) if x.shape == (1, 1, self._width) and type(weight) in PLAIN else call()
+        call = partial(ops.fused_linear, computed(x), weight, bias)
+        if len(weight) != self._width:  # so it cannot be added to the residual stream
+            return call()
+        self._deferred.append(ref(deferred := Deferred.of(call, (*x.shape[:-1], self._width), x)))
+        return deferred
 
     def gated(self, x: Tensor, layers: Sequence[Any], gate: str) -> Tensor | None:
         """The gate of an MLP, from its input and its one or two first layers. None if those must be called."""
         if not all(is_plain_linear(layer) and _fits(x, layer.weight, layer.bias) for layer in layers):
             return None
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-        return handle_torch_function(_fused, (), x, weights, biases, gate=gate)  # which runs it outside this mode
+        # That runs the op outside this mode, where its fallback's own `F.linear` is torch's.
+        return handle_torch_function(ops.fused_linear, (), computed(x), weights, biases, gate=gate)

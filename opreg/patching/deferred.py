@@ -26,9 +26,9 @@ class Deferred(Tensor):
     def value(self) -> Tensor:
         return self.call()
 
-    def awaits(self, op: object) -> bool:
-        """Whether this is a call of `op` that has not run."""
-        return self.call.func is op and "value" not in vars(self)
+    @property
+    def is_pending(self) -> bool:
+        return "value" not in vars(self)
 
     @classmethod
     def __torch_function__(

@@ -35,9 +35,6 @@ class Linear(Problem):
 
     x: Tensor
     parts: tuple[Part, ...]
-    norm_weight: Tensor | None = None
-    eps: float = 0.0
-    weight_offset: float = 0.0
     gate: str | None = None
     residual: Tensor | None = None
 
@@ -97,16 +94,10 @@ def _halves(expect: Expect, parts: tuple[Part, ...]) -> tuple[Part, ...]:
     return parts
 
 
-def fused_linear(
-    x: Tensor, weight: Weights, bias: Biases, norm_weight: Tensor | None, eps: float, weight_offset: float,
-    gate: str | None, residual: Tensor | None,
-) -> Linear:  # fmt: skip
+def fused_linear(x: Tensor, weight: Weights, bias: Biases, gate: str | None, residual: Tensor | None) -> Linear:
     expect = Expect("fused_linear")
     expect.has_rows("x", x)
     parts = _parts(expect, x, weight, bias)
-    expect.vector("norm_weight", norm_weight, x.shape[-1])
-    expect.number("eps", eps)
-    expect.number("weight_offset", weight_offset)
     if gate is not None:
         expect.choice("gate", gate, GATES)
         parts = _halves(expect, parts)
@@ -114,4 +105,4 @@ def fused_linear(
     if residual is not None:
         expect.same_dtype("residual", residual, "x", x)
         expect.shape("residual", residual, result.shape)
-    return Linear((result,), x, parts, norm_weight, eps, weight_offset, gate, residual)
+    return Linear((result,), x, parts, gate, residual)

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from opreg.backends.triton.activation import ACTIVATIONS, rounded
 from opreg.backends.triton.common import dot, round_to, runtime_range
 from opreg.backends.triton.matmul import input_precision
-from opreg.backends.triton.rows import Shape, load, offset_of, tile_at, tile_pointers
+from opreg.backends.triton.rows import Shape, offset_of, tile_at, tile_pointers
 from opreg.kernels import Gpu, access_width, ceil_div, gcd
 from opreg.kernels.triton import Launch, Value, register
 from opreg.ops.linear import fused_linear, linear
@@ -35,10 +35,9 @@ def _biased(total: tensor, bias: tensor, strides: tl.tuple, row: tensor, exists:
 
 @triton.jit
 def linear_rows(
-    x: tensor, norm: tensor, weight: tensor, bias: tensor, up: tensor, up_bias: tensor, residual: tensor, y: tensor,
-    tokens: Shape, rows: Shape, x_strides: tl.tuple, norm_stride: tensor, weight_strides: tl.tuple,
-    bias_strides: tl.tuple, up_strides: tl.tuple, up_bias_strides: tl.tuple, residual_strides: tl.tuple,
-    first_column: tensor, columns: tensor, eps: tl.float32, weight_offset: tl.float32, BLOCK_K: constexpr,
+    x: tensor, weight: tensor, bias: tensor, up: tensor, up_bias: tensor, residual: tensor, y: tensor, tokens: Shape,
+    rows: Shape, x_strides: tl.tuple, weight_strides: tl.tuple, bias_strides: tl.tuple, up_strides: tl.tuple,
+    up_bias_strides: tl.tuple, residual_strides: tl.tuple, first_column: tensor, columns: tensor, BLOCK_K: constexpr,
     VEC: constexpr, GATE: constexpr, PRECISION: constexpr,
 ) -> None:  # fmt: skip
     """One weight's columns of `y`, from `first_column` on. With GATE, `weight` is the gate's."""
@@ -46,20 +45,10 @@ def linear_rows(
     token_tiles, k = tl.cast(tl.cdiv(tokens.rows, BLOCK_M), tl.int32), tokens.cols
     token0 = (tl.program_id(0) % token_tiles).to(tl.int64) * BLOCK_M
     row0 = (tl.program_id(0) // token_tiles).to(tl.int64) * BLOCK_N
-    if norm is not None:
-        squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        for k0 in runtime_range(0, k, BLOCK_K):
-            values = load(x, x_strides, VEC, tile_at(token0, k0, tokens, BLOCK_M, BLOCK_K, VEC if VEC > 0 else 1))
-            squares += values * values
-        rstd = 1 / tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True) / k + eps)
-
     total, up_total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k0 in runtime_range(0, k, BLOCK_K):
         tile = tile_at(token0, k0, tokens, BLOCK_M, BLOCK_K, VEC if VEC > 0 else 1)
         inputs = tl.load(tile_pointers(x, x_strides, VEC, tile), tile.in_bounds, 0)
-        if norm is not None:
-            factors = tl.load(norm + tile.col * norm_stride, tile.col < k, 0).to(tl.float32) + weight_offset
-            inputs = round_to(tl.where(tile.in_bounds, inputs.to(tl.float32) * rstd * factors, 0), DTYPE)
         total = _add_product(total, inputs, weight, weight_strides, row0, k0, rows, VEC, PRECISION)
         if GATE is not None:
             up_total = _add_product(up_total, inputs, up, up_strides, row0, k0, rows, VEC, PRECISION)
@@ -86,16 +75,15 @@ def _operands(weight: str, bias: str, part: Part | None) -> dict[str, Value]:
 
 
 def schedule(problem: Linear, gpu: Gpu) -> list[Launch]:
-    x, norm, y, tokens = problem.x, problem.norm_weight, problem.outputs[0], problem.tokens()
+    x, y, tokens = problem.x, problem.outputs[0], problem.tokens()
     width = access_width((x, tokens.strides[0]), *[(part.weight, part.weight.stride()) for part in problem.parts])
     constants = dict(
         BLOCK_K=STEP_BYTES // x.element_size(), VEC=width and gcd(tokens.width, width),
         GATE=problem.gate and ACTIVATIONS[problem.gate], PRECISION=input_precision(x, gpu),
     )  # fmt: skip
     shared: dict[str, Value] = dict(
-        x=x, norm=norm, residual=problem.residual, y=y, tokens=Shape(tokens.count, tokens.width, tokens.sizes),
-        x_strides=tokens.strides[0], norm_stride=0 if norm is None else norm.stride(0),
-        residual_strides=tokens.strides[1], columns=y.shape[-1], eps=problem.eps, weight_offset=problem.weight_offset,
+        x=x, residual=problem.residual, y=y, tokens=Shape(tokens.count, tokens.width, tokens.sizes),
+        x_strides=tokens.strides[0], residual_strides=tokens.strides[1], columns=y.shape[-1],
     )  # fmt: skip
     shared |= _operands("up", "up_bias", problem.parts[1] if problem.gate else None)
     launches, column = [], 0

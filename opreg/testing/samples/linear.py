@@ -25,7 +25,6 @@ from opreg.testing.samples import (
     draw_size,
     given,
     misaligned,
-    norm,
     times,
 )
 
@@ -38,12 +37,9 @@ _SIZES = {"call": (1,), "recording": (1,), "forward": (1, 16), "training": (16,)
 
 
 def reference(
-    x: Tensor, weight: Weights, bias: Biases = None, norm_weight: Tensor | None = None, eps: float = 1e-6,
-    weight_offset: float = 0.0, gate: str | None = None, residual: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, weight: Weights, bias: Biases = None, gate: str | None = None, residual: Tensor | None = None
+) -> Tensor:
     """In a half dtype it rounds after each step, as the op may."""
-    if norm_weight is not None:
-        x = norm.plain(False, x, weight=norm_weight, eps=eps, weight_offset=weight_offset)  # type: ignore[assignment]
     wide, results = torch.promote_types(x.dtype, torch.float32), []
     for one_weight, one_bias in pairs(weight, bias):
         y = torch.einsum("...k,nk->...n", x.to(wide), one_weight.to(wide))
@@ -55,11 +51,7 @@ def reference(
     return y if residual is None else y + residual
 
 
-def _usual(
-    x: Tensor, weight: Weights, norm_weight: Tensor | None = None, gate: str | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    x = x if norm_weight is None else F.rms_norm(x, x.shape[-1:], norm_weight, 1e-6)
+def _usual(x: Tensor, weight: Weights, gate: str | None = None, residual: Tensor | None = None) -> Tensor:
     y = F.linear(x, weight) if isinstance(weight, Tensor) else torch.cat([F.linear(x, one) for one in weight], -1)
     if gate is not None:
         gated, up = y.chunk(2, -1)
@@ -68,9 +60,8 @@ def _usual(
 
 
 def _layer(
-    shape: tuple[int, ...], rows: int | list[int], biased: bool = False, normed: bool = False, adds: bool = False,
-    **changes: Any,
-) -> Sample:  # fmt: skip
+    shape: tuple[int, ...], rows: int | list[int], biased: bool = False, adds: bool = False, **changes: Any
+) -> Sample:
     """A call with an x of `shape`, and a weight of each of `rows` that keeps the results' size near 1."""
 
     def sample(make: Make) -> Arguments:
@@ -78,7 +69,6 @@ def _layer(
         tensors = {"weight": [times(max(k, 1) ** -0.5, n, k)(make) for n in each]}
         tensors |= {"bias": [make.normal(n) for n in each]} if biased else {}
         arguments: Arguments = {name: x if isinstance(rows, list) else x[0] for name, x in tensors.items()}
-        arguments |= {"norm_weight": make.normal(k)} if normed else {}
         arguments |= {"residual": make.normal(*shape[:-1], sum(each) // (1 + ("gate" in changes)))} if adds else {}
         return {"x": make.normal(*shape)} | arguments | given(**changes)(make)
 
@@ -101,8 +91,8 @@ def _drawn_fused(make: Make, rng: Random) -> Arguments:
     rows, options = [draw_size(make, rng, 300) for _ in range(rng.randint(1, 3))], {}
     if gate := rng.choice((None, None, *GATES)):
         rows, options = rng.choice(([2 * rows[0]], [rows[0]] * 2)), {"gate": gate}
-    biased, normed, adds = (rng.random() < 0.5 for _ in range(3))
-    return _layer(_draw_shape(make, rng), rows, biased, normed, adds, **options)(make)
+    biased, adds = rng.random() < 0.5, rng.random() < 0.5
+    return _layer(_draw_shape(make, rng), rows, biased, adds, **options)(make)
 
 
 def _hopper_claims(x: Tensor, weight: Weights, residual: Tensor | None = None, **others: object) -> bool:
@@ -159,23 +149,21 @@ add_record(
 add_record(
     ops.fused_linear,
     Record(
-        lambda make, tokens: _layer((tokens, 72), 80, biased=True, normed=True, adds=True, gate="silu")(make),
+        lambda make, tokens: _layer((tokens, 72), 80, biased=True, adds=True, gate="silu")(make),
         reference,
         quick={
-            "qkv": _layer((1, 520), [21, 8, 3], biased=True, normed=True, x=times(300, 1, 520), eps=1e-2),
-            "gate-and-up": _layer((3, 1, 64), [19, 19], gate="gelu_tanh", normed=True, weight_offset=1.0),
+            "qkv": _layer((1, 520), [21, 8, 3], biased=True),
+            "gate-and-up": _layer((3, 1, 64), [19, 19], gate="gelu_tanh"),
             "residual": _layer((16, 136), [9, 24], adds=True, bias=lambda make: [None, make.normal(24)]),
         },
         thorough={
-            "float32-norm": _layer((1, 64), 16, gate="gelu", norm_weight=lambda m: m.normal(64, dtype=torch.float32)),
-            "unaligned": _layer((19, 33), [17], normed=True, adds=True, x=lambda make: misaligned(make, 19, 33)),
-            "zeros": _layer((2, 64), 8, normed=True, x=times(0, 2, 64)),
+            "gelu": _layer((1, 64), 16, gate="gelu", x=times(30, 1, 64)),
+            "unaligned": _layer((19, 33), [17], adds=True, x=lambda make: misaligned(make, 19, 33)),
             "empty-weight": _layer((2, 64), [8, 0, 5], biased=True),
         },
         large={
-            "qkv-8b": _layer((1, 4096), [4096, 1024, 1024], normed=True),
-            "mlp-70b": _layer((16, 8192), [28_672] * 2, normed=True, gate="silu"),
-            "wide-norm": _layer((1, 53_248), 64, normed=True),
+            "qkv-8b": _layer((1, 4096), [4096, 1024, 1024]),
+            "mlp-70b": _layer((16, 8192), [28_672] * 2, gate="silu"),
         },
         invalid={
             "odd-gate": (_layer((3, 8), 5, gate="silu"), ValueError, "as many rows for the gate as for up"),
@@ -185,8 +173,8 @@ add_record(
             "residual": (_layer((3, 8), 4, residual=(3, 8)), ValueError, "residual must have shape [3, 4]"),
         },
         benchmarks={
-            "norm, 2048 to q, k and v": _timed(2048, [2048, 512, 512], normed=True),
-            "norm, 2048 to a gated 8192": _timed(2048, 16_384, normed=True, gate="silu"),
+            "2048 to q, k and v": _timed(2048, [2048, 512, 512]),
+            "2048 to a gated 8192": _timed(2048, 16_384, gate="silu"),
             "8192 to 2048, residual": _timed(8192, 2048, adds=True),
         },
         sizes=_SIZES,

@@ -5,7 +5,7 @@
 // harm because x, the A operand, is loaded in the same order.
 //
 // Constants: T; WARPS; GROUPS; UNROLL, a thread's loads in flight for each group; TOKEN_GROUPS, of 8 tokens each; PARTS;
-// GATED and Gate; NORM_VECS, the vectors of a lone token that each thread normalizes, or 0; BLOCKS_PER_SM.
+// GATED and Gate; BLOCKS_PER_SM; PREFETCH, to bring the first loads into the L2 while the previous kernel ends.
 
 constexpr bool EXACT = false;
 #include "accumulator.cuh"
@@ -29,51 +29,11 @@ struct Part {
 };
 
 struct Args {
-  const T *x, *norm_weight, *residual;  // the last two may be null
+  const T* x;
+  const T* residual;  // may be null
   T* y;
   Part parts[PARTS];
   i64 tokens, k, columns, x_stride, residual_strides[2];
-  i64 prefetching_blocks;
-  float inverse_k, eps, weight_offset;
-};
-
-// The RMS norm of a lone token, in shared memory. Every block works it out while its first weights are on their way.
-struct NormedToken {
-  uint4 x[NORM_VECS * THREADS + !NORM_VECS], weight[NORM_VECS * THREADS + !NORM_VECS];
-  float squares[WARPS];
-
-  void fetch(const Args& args) {
-    UNROLLED(v, NORM_VECS) {
-      const int at = v * THREADS + threadIdx.x;
-      cp_async(x + at, args.x + 8 * at, 8 * at < args.k), cp_async(weight + at, args.norm_weight + 8 * at, 8 * at < args.k);
-    }
-  }
-
-  static Vec<T, 8> as_vec(uint4 words) { return {words.x, words.y, words.z, words.w}; }
-
-  void normalize(const Args& args) {
-    cp_async_wait_all();
-    float sum = 0.f;
-    UNROLLED(v, NORM_VECS) {
-      const Vec<T, 8> vec = as_vec(x[v * THREADS + threadIdx.x]);
-      UNROLLED(i, 8) sum = fmaf(vec[i], vec[i], sum);
-    }
-    UNROLLED(step, 5) sum += __shfl_xor_sync(~0u, sum, 1 << step);
-    if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = sum;
-    __syncthreads();
-    sum = 0.f;
-    UNROLLED(warp, WARPS) sum += squares[warp];
-    const float rstd = rsqrtf(fmaf(sum, args.inverse_k, args.eps));
-    UNROLLED(v, NORM_VECS) {
-      const int at = v * THREADS + threadIdx.x;
-      const Vec<T, 8> vec = as_vec(x[at]), factors = as_vec(weight[at]);
-      float normed[8];
-      UNROLLED(i, 8) normed[i] = vec[i] * rstd * (factors[i] + args.weight_offset);
-      const auto [words] = rounded<T>(normed);
-      x[at] = {words[0], words[1], words[2], words[3]};
-    }
-    __syncthreads();
-  }
 };
 
 KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
@@ -86,9 +46,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
   const T *rows[GROUPS], *tokens[TOKEN_GROUPS];
   UNROLLED(g, GROUPS) rows[g] = (8 * g < COLUMNS ? part : up).row(row0 + 8 * g % COLUMNS + lane / 4) + first;
   UNROLLED(h, TOKEN_GROUPS) tokens[h] = args.x + (8 * h + lane / 4) * args.x_stride + first;
-  if (blockIdx.x < args.prefetching_blocks) {
-    UNROLLED(g, GROUPS) UNROLLED(u, UNROLL / 2) if (lane % 4 == 0 && 64 * u < length) prefetch_to_l2(rows[g] + 64 * u);
-  }
+  if (PREFETCH && lane % 4 == 0) UNROLLED(g, GROUPS) UNROLLED(u, UNROLL / 2) if (64 * u < length) prefetch_to_l2(rows[g] + 64 * u);
   const int token = threadIdx.x / COLUMNS;
   const i64 row = row0 + threadIdx.x % COLUMNS, column = part.first_column + row;
   T* y = args.y + token * args.columns + column;
@@ -101,23 +59,18 @@ KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
       load_once_if(k0 + 32 * u < length, rows[g] + k0 + 32 * u, weights[u][g].words);
     }
   };
-  NormedToken* normed = nullptr;
-  if constexpr (NORM_VECS > 0) (normed = &shared<NormedToken>())->fetch(args);
   load_weights(0);
   __syncwarp();  // or the compiler would put the work below before those loads
   const bool finishes = token < args.tokens && row < part.rows;
   const Vec<T, 1> bias = part.bias_of(row), up_bias = GATED ? up.bias_of(row) : Vec<T, 1>{};
   const Vec<T, 1> residual = load<1, false>(args.residual + token * args.residual_strides[0], column, args.residual_strides[1], args.residual && finishes);
-  if constexpr (NORM_VECS > 0) normed->normalize(args);
 
   float sums[GROUPS][4] = {};
 #pragma unroll 1
   for (int k0 = 0;;) {
     Vec<T, 8> x[UNROLL][2] = {};
-    UNROLLED(u, UNROLL) {
-      const int at = k0 + 32 * u;
-      if constexpr (NORM_VECS > 0) x[u][0] = NormedToken::as_vec(at < length ? normed->x[(first + at) / 8] : uint4{});
-      else UNROLLED(h, TOKEN_GROUPS) x[u][h] = load<8, true>(tokens[h] + k0, 32 * u, 1, at < length && 8 * h + lane / 4 < args.tokens);
+    UNROLLED(u, UNROLL) UNROLLED(h, TOKEN_GROUPS) {
+      x[u][h] = load<8, true>(tokens[h] + k0, 32 * u, 1, k0 + 32 * u < length && 8 * h + lane / 4 < args.tokens);
     }
     __syncwarp();  // or the compiler would sink the loads to their uses, and they would wait for one another
     UNROLLED(u, UNROLL) UNROLLED(i, 2) {
