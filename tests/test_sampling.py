@@ -14,10 +14,10 @@ from opreg.testing.samples.sampling import peaked
 
 fallback = opreg.get_op("sample", backend="torch")
 
-# As temperature, top_k, top_p and min_p. A shortlist serves a k of up to 128, and a radix select any larger one.
+# As temperature, top_k, top_p and min_p. A shortlist serves a k of up to 256, and a radix select any larger one.
 OPTIONS = [
     (0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 1, 0.05), (1, 50, 0.9, 0), (1.5, 0, 0.9, 0), (1, 3000, 0.95, 1e-3),
-    (1, 1, 1, 0), (2, 128, 1, 0), (2, 129, 1, 0), (0.5, 0, 0.5, 0.01), (1, 0, 0, 0), (1, 0, 0.9999, 0), (1, 0, 1, 1),
+    (1, 1, 1, 0), (2, 256, 0.9, 0), (2, 257, 1, 0), (0.5, 0, 0.5, 0.01), (1, 0, 0, 0), (1, 0, 0.9999, 0), (1, 0, 1, 1),
     (1e-30, 5, 0.9, 0), (1e30, 0, 0.5, 0),
 ]  # fmt: skip
 ROWS = {
@@ -90,7 +90,7 @@ def test_sample_kernels_draw_the_fallbacks_token(rows, kernel, device):
 def test_sample_draws_the_same_token_in_a_batch_of_any_size(rows, kernel, gpu):
     arguments = mixed_batch(Make(gpu, torch.bfloat16), rows, 151_936, OPTIONS * 20)
     expected = fallback(**arguments)
-    for count in (1, 16, 30, 60, 300):
+    for count in (1, 14, 30, 60, 300):
         assert torch.equal(kernel(**{name: x[:count] for name, x in arguments.items()}), expected[:count])
 
 
@@ -120,3 +120,9 @@ def test_sample_compiles_only_for_a_new_size_of_cluster():
         problem = problems.sample(logits, torch.empty(rows), *options)
         variants |= {launch.variant() for launch in cuda_sampling.schedule(problem, Gpu(90, 132, 232448))}
     assert len(variants) <= 4
+
+
+def test_sample_takes_a_smaller_cluster_on_a_card_with_little_shared_memory():
+    problem = problems.sample(torch.empty(1, 128_256), torch.empty(1), 1.0, 0, 1.0, 0.0)
+    for gpu in (Gpu(120, 170, 99 << 10), Gpu(75, 40, 64 << 10)):
+        assert all(launch.shared_bytes < gpu.shared_bytes for launch in cuda_sampling.schedule(problem, gpu))

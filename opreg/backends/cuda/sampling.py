@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from opreg.backends.cuda.rows import Vector, optional, source
+from opreg.backends.cuda.rows import CLUSTER_SM_PERCENT, Vector, optional, source
 from opreg.kernels import WIDEST_ACCESS, Gpu, is_vectorized
 from opreg.kernels.cuda import Constant, Launch, register
 from opreg.ops.sampling import sample
 from opreg.problems.sampling import Sampling
 
 THREADS = 512
-MIN_CLASSES_PER_BLOCK = 4096
-BLOCK_SHARED_BYTES, SHARED_BYTES_PER_RANK = 41_024, 4128  # the kernel checks them
+CLUSTERS = {8: CLUSTER_SM_PERCENT, 4: 100, 2: 100}  # with the percentage of the SMs that each size can use
+MIN_CLASSES = 4000  # for each block of a cluster
+BLOCK_SHARED_BYTES, SHARED_BYTES_PER_RANK = 51_232, 8224  # the kernel checks them
 
 
 class Option(NamedTuple):
@@ -20,18 +21,23 @@ class Option(NamedTuple):
     value: float
 
 
+def _shared_bytes(cluster: int) -> int:
+    return BLOCK_SHARED_BYTES + cluster * SHARED_BYTES_PER_RANK
+
+
 def _cluster(rows: int, classes: int, gpu: Gpu) -> int:
     """Blocks for each row: as many as have an SM to themselves, and enough to read."""
-    cluster = gpu.max_cluster
-    while cluster > 1 and (rows * cluster > gpu.multiprocessors or classes < cluster * MIN_CLASSES_PER_BLOCK):
-        cluster //= 2
-    return cluster
+    for cluster, sm_percent in CLUSTERS.items():
+        fits = cluster <= gpu.max_cluster and _shared_bytes(cluster) <= gpu.shared_bytes
+        if fits and rows * cluster <= gpu.multiprocessors * sm_percent // 100 and classes >= cluster * MIN_CLASSES:
+            return cluster
+    return 1
 
 
 def schedule(problem: Sampling, gpu: Gpu) -> list[Launch]:
     logits, (rows, classes) = problem.logits, problem.logits.shape
     cluster, vec = _cluster(rows, classes, gpu), WIDEST_ACCESS // logits.element_size()
-    shared_bytes = BLOCK_SHARED_BYTES + cluster * SHARED_BYTES_PER_RANK
+    shared_bytes = _shared_bytes(cluster)
     row_stride, step = logits.stride()
     is_strided = bool(step != 1)
     is_ragged = not is_strided and not (classes % vec == 0 and is_vectorized(vec, (logits, (row_stride, 1))))

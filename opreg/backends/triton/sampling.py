@@ -15,11 +15,12 @@ from opreg.backends.triton.common import LOG2E
 from opreg.kernels import Gpu, TensorSpec
 from opreg.kernels.triton import Launch, Value, register
 from opreg.ops.sampling import sample
-from opreg.problems.sampling import Sampling
+from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
 
 WARPS = {512: 2, 4096: 16}  # by the block size
 UNSET_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}  # the low bits of a float32 that stay 0
-LOWEST = constexpr(float("-inf"))
+LOWEST, HOTTEST = constexpr(float("-inf")), constexpr(MAX_TEMPERATURE)
+BET = constexpr(128)  # the tokens that top-p alone is first tried on
 
 
 class Row(NamedTuple):
@@ -36,12 +37,23 @@ class Masses(NamedTuple):
     unit: tensor
 
 
+class Options(NamedTuple):
+    uniform: tensor
+    top_k: tensor  # 0 if it is off
+    top_p: tensor
+    min_p: tensor
+
+
 @triton.jit
-def _load(row: Row, col0: tensor, BLOCK: constexpr) -> tensor:
-    """A block of logits as float32, with -inf for NaN and past the end."""
-    col = col0 + tl.arange(0, BLOCK)
+def _gather(row: Row, col: tensor) -> tensor:
+    """Logits as float32, with -inf for NaN and past the end."""
     x = tl.load(row.start + col * row.step, col < row.width, LOWEST).to(tl.float32)
     return tl.where(x == x, x, LOWEST)
+
+
+@triton.jit
+def _load(row: Row, col0: tensor, BLOCK: constexpr) -> tensor:
+    return _gather(row, col0 + tl.arange(0, BLOCK))
 
 
 @triton.jit
@@ -142,25 +154,51 @@ def _bound(maxima: tensor, k: tensor, UNSET: constexpr) -> tensor:
 
 
 @triton.jit
-def _shortlist(row: Row, bound: tensor, logits: tensor, indices: tensor, BLOCK: constexpr) -> tensor:
-    """Copy the finite tokens of at least `bound`, as far as a block holds them. Returns how many there are."""
-    count, col0 = 0, 0
-    while col0 < row.width:
-        x = _load(row, col0, BLOCK)
+def _append(mask: tensor, count: tensor) -> tl.tuple:
+    """The slots of the elements in `mask`, in a list that has `count`, and its new count."""
+    return count + tl.cumsum(mask.to(tl.int32), 0) - 1, count + tl.sum(mask.to(tl.int32))
+
+
+@triton.jit
+def _shortlist(
+    row: Row, maxima: tensor, bound: tensor, logits: tensor, indices: tensor, BLOCK: constexpr, LIST_BLOCK: constexpr
+) -> tensor:
+    """Copy the tokens of at least `bound` in order. Returns their count, which exceeds BLOCK if they do not fit.
+
+    It reads only the places in each block whose maximum reaches the bound. Those are listed after the `indices`.
+    """
+    places, reaches = indices + BLOCK, (maxima >= bound) & (maxima > LOWEST)
+    slots, place_count = _append(reaches, 0)
+    tl.store(places + slots, tl.arange(0, BLOCK), reaches)
+    tl.debug_barrier()
+    count, done, candidates = 0, 0, place_count * tl.cdiv(row.width, BLOCK)
+    while (done < candidates) & (count <= BLOCK):
+        candidate = done + tl.arange(0, LIST_BLOCK)
+        col = candidate // place_count * BLOCK + tl.load(places + candidate % place_count)
+        x = _gather(row, col)
         listed = (x >= bound) & (x > LOWEST)
-        slot = count + tl.cumsum(listed.to(tl.int32), 0) - 1
+        slot, count = _append(listed, count)
         tl.store(logits + slot, x, listed & (slot < BLOCK))
-        tl.store(indices + slot, col0 + tl.arange(0, BLOCK), listed & (slot < BLOCK))
-        count += tl.sum(listed.to(tl.int32))
-        col0 += BLOCK
-    tl.debug_barrier()  # other threads read them
+        tl.store(indices + slot, col, listed & (slot < BLOCK))
+        done += LIST_BLOCK
+    tl.debug_barrier()
     return count
 
 
 @triton.jit
-def _draw(row: Row, masses: Masses, floor: tensor, least: tensor, uniform: tensor, BLOCK: constexpr) -> tensor:
+def _draw(
+    row: Row, masses: Masses, options: Options, floor: tensor, most_above: tensor, BLOCK: constexpr, UNSET: constexpr
+) -> tensor:
+    """Filter a row or a shortlist, and draw a position in it. Under top-p alone the caller gives `most_above`."""
+    if options.top_k > 0:
+        floor = _threshold(row, masses, floor, options.top_k - 1, False, BLOCK, UNSET)
+    if options.top_p < 1:
+        if options.top_k > 0:
+            most_above = _most_above(_total(row, masses, floor, 0, BLOCK), options.top_p)
+        floor = _threshold(row, masses, floor, most_above, True, BLOCK, UNSET)
+    least = tl.ceil(_share(masses.unit.to(tl.int64), options.min_p)).to(tl.int64)
     total = _total(row, masses, floor, least, BLOCK)
-    rest, col0 = tl.minimum(_share(total, uniform).to(tl.int64), total - 1), 0
+    rest, col0 = tl.minimum(_share(total, options.uniform).to(tl.int64), total - 1), 0
     mass = _kept_mass(_load(row, 0, BLOCK), masses, floor, least)
     passed = tl.sum(mass)
     while passed <= rest:
@@ -181,46 +219,39 @@ def sample_rows(
     logits: tensor, tokens: tensor, listed_logits: tensor, listed_indices: tensor, uniforms: tensor,
     temperatures: tensor, top_ks: tensor, top_ps: tensor, min_ps: tensor, strides: tl.tuple, option_strides: tl.tuple,
     width: tensor, temperature: tl.float32, top_k: tensor, top_p: tl.float32, min_p: tl.float32, unit: tl.float32,
-    BLOCK: constexpr, UNSET: constexpr,
+    BLOCK: constexpr, LIST_BLOCK: constexpr, UNSET: constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    uniform = _option(uniforms, option_strides[0], 0.0, index)
+    row = Row(logits + index * strides[0], tl.cast(strides[1], tl.int64), tl.cast(width, tl.int32))
     temperature = _option(temperatures, option_strides[1], temperature, index)
     top_k = _option(top_ks, option_strides[2], top_k, index, tl.int64)
-    top_p = _option(top_ps, option_strides[3], top_p, index)
-    min_p = _option(min_ps, option_strides[4], min_p, index)
-    row = Row(logits + index * strides[0], tl.cast(strides[1], tl.int64), tl.cast(width, tl.int32))
+    options = Options(
+        _option(uniforms, option_strides[0], 0.0, index),
+        tl.where((top_k > 0) & (top_k < row.width), top_k, 0),
+        _option(top_ps, option_strides[3], top_p, index),
+        _option(min_ps, option_strides[4], min_p, index),
+    )
     maxima, token = _scan(row, BLOCK)
     highest = tl.max(maxima)
 
     if (temperature > 0) & (highest > LOWEST):
-        divisor = tl.minimum(tl.maximum(temperature, tl.full((), 2.0**-126, tl.float32)), 2.0**126)
+        divisor = tl.minimum(tl.maximum(temperature, tl.full((), 1 / HOTTEST, tl.float32)), HOTTEST)
         masses = Masses(highest, tl.div_rn(1.0, divisor) * LOG2E, tl.cast(unit, tl.float32))
-        has_top_k, has_top_p = (top_k > 0) & (top_k < row.width), top_p < 1
-        floor, most_above, is_listed = tl.full((), LOWEST, tl.float32), tl.cast(0, tl.int64), False
+        has_top_k, has_top_p = options.top_k > 0, options.top_p < 1
+        floor, most_above, token = tl.full((), LOWEST, tl.float32), tl.cast(0, tl.int64), -1
         if has_top_p & ~has_top_k:
-            most_above = _most_above(_total(row, masses, floor, 0, BLOCK), top_p)
+            most_above = _most_above(_total(row, masses, floor, 0, BLOCK), options.top_p)
 
         # Under top-p alone a shortlist is a bet that the row is peaked.
-        listed_logits, listed_indices = listed_logits + index * BLOCK, listed_indices + index * BLOCK
-        if (row.width > BLOCK) & tl.where(has_top_k, top_k <= BLOCK // 2, has_top_p):
-            bound = _bound(maxima, tl.where(has_top_k, top_k, BLOCK // 4), UNSET)
-            count = _shortlist(row, bound, listed_logits, listed_indices, BLOCK)
-            listed = Row(listed_logits, tl.cast(1, tl.int64), tl.minimum(count, BLOCK))
-            is_listed = (count <= BLOCK) & (_total(listed, masses, bound, 0, BLOCK) > most_above)
-            if is_listed:
-                row, floor = listed, bound
-
-        if has_top_k:
-            floor = _threshold(row, masses, floor, top_k - 1, False, BLOCK, UNSET)
-        if has_top_p:
-            if has_top_k:
-                most_above = _most_above(_total(row, masses, floor, 0, BLOCK), top_p)
-            floor = _threshold(row, masses, floor, most_above, True, BLOCK, UNSET)
-        least = tl.ceil(_share(masses.unit.to(tl.int64), min_p)).to(tl.int64)
-        token = _draw(row, masses, floor, least, uniform, BLOCK)
-        if is_listed:
-            token = tl.load(listed_indices + token)
+        if (row.width > BLOCK) & tl.where(has_top_k, options.top_k <= BLOCK // 2, has_top_p):
+            short_logits, short_indices = listed_logits + index * BLOCK, listed_indices + index * 2 * BLOCK
+            bound = _bound(maxima, tl.where(has_top_k, options.top_k, BET), UNSET)
+            count = _shortlist(row, maxima, bound, short_logits, short_indices, BLOCK, LIST_BLOCK)
+            listed = Row(short_logits, 1, tl.minimum(count, BLOCK))
+            if (count <= BLOCK) & (_total(listed, masses, bound, 0, LIST_BLOCK) > most_above):
+                token = tl.load(short_indices + _draw(listed, masses, options, bound, most_above, LIST_BLOCK, UNSET))
+        if token < 0:
+            token = _draw(row, masses, options, floor, most_above, BLOCK, UNSET)
     tl.store(tokens + index, token)
 
 
@@ -229,14 +260,15 @@ def schedule(problem: Sampling, gpu: Gpu) -> list[Launch]:
     block = next((block for block in WARPS if classes <= 4 * block), max(WARPS))
     arguments: dict[str, Value] = dict(logits=logits, tokens=problem.outputs[0], uniforms=problem.uniform)
     arguments.update(strides=logits.stride(), width=classes, unit=problem.unit)
-    slots = (rows * block,)
-    arguments.update(listed_logits=TensorSpec(slots, logits.dtype), listed_indices=TensorSpec(slots, torch.int32))
+    arguments["listed_logits"] = TensorSpec((rows, block), logits.dtype)
+    arguments["listed_indices"] = TensorSpec((rows, 2, block), torch.int32)
     option_strides = [problem.uniform.stride(0)]
     for name, (by_row, number) in problem.options().items():
         arguments[f"{name}s"], arguments[name] = by_row, number
         option_strides.append(0 if by_row is None else by_row.stride(0))
     arguments["option_strides"] = tuple(option_strides)
-    return [Launch(sample_rows, {"BLOCK": block, "UNSET": UNSET_BITS[logits.dtype]}, rows, arguments, WARPS[block])]
+    constants = {"BLOCK": block, "LIST_BLOCK": block // 8, "UNSET": UNSET_BITS[logits.dtype]}
+    return [Launch(sample_rows, constants, rows, arguments, WARPS[block])]
 
 
 register([sample], schedule, declines=lambda problem, gpu: problem.too_large())

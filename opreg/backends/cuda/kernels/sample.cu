@@ -46,14 +46,14 @@ inline int first_largest(Cluster& cluster, const LogitRow& row, float thread_max
   struct alignas(8) Best { int key, index; };
   const int key = warp_max(key_of(thread_maximum));
   int index = key == key_of(-infinity()) ? 0 : row.width;
-  if (index > 0) row.each(logit_of(key), [&](float, int at) { index = min(index, at); });
+  if (index > 0) row.each_sparse(logit_of(key), [&](float, int at) { index = min(index, at); });
   const Best best = cluster.fold_warps(Best{key, warp_min(index)}, Best{key_of(-infinity()), 0}, [](Best a, Best b) {
     return a.key > b.key || (a.key == b.key && a.index < b.index) ? a : b;
   });
   return warp_min(best.key == warp_max(best.key) ? best.index : row.width);
 }
 
-// The sum of `weigh` over the logits of at least `floor`.
+// The mass of the logits of at least `floor`.
 inline u64 total_mass(Cluster& cluster, const LogitRow& row, float floor, const Masses& mass_of) {
   u64 sum = 0;
   row.each_vector(floor, [&](const Vec<T, VEC>& logits, int) { UNROLLED(i, VEC) sum += mass_of(logits[i], floor); });
@@ -65,8 +65,9 @@ KERNEL(THREADS, 1024 / THREADS) sample(const __grid_constant__ Args args) {
   Cluster cluster(memory.cluster);
   const int index = blockIdx.x / CLUSTER;
   LogitRow row(args.logits + index * args.row_stride, args.width, args.step, cluster.rank);
+  Histogram histogram(memory.histogram, cluster, row);
   GroupMaxima::prepare(cluster);
-  if (threadIdx.x == 0) memory.shortlist.count = 0;
+  Shortlist::prepare(memory.shortlist);
   cluster.start();
   pdl_wait(row.data);
 
@@ -85,42 +86,39 @@ KERNEL(THREADS, 1024 / THREADS) sample(const __grid_constant__ Args args) {
   const Masses mass_of = {highest, fminf(fmaxf(temperature, 0x1p-126f), 0x1p126f), args.unit};
   const float top_p = fraction(any_top_p), uniform = fraction(any_uniform);
   const bool has_top_k = top_k > 0 && top_k < row.width, has_top_p = any_top_p < 1;
-  const u64 least_mass = u64(ceil(double(u64(args.unit)) * fraction(min_p)));
+  const u64 least_mass = min_p > 0 ? u64(ceil(double(u64(args.unit)) * fraction(min_p))) : 0;
   // The most mass that may lie above a token that top-p keeps.
-  auto nucleus = [&](u64 total) { return has_top_p ? min(max(u64(ceil(double(total) * top_p)), u64(1)), total) - 1 : total; };
+  auto most_above_of = [&](u64 total) { return min(max(u64(ceil(double(total) * top_p)), u64(1)), total) - 1; };
 
   // Tokens below `floor` no longer matter. Those that min-p drops do, until top-p's total has counted them.
   float floor = mass_of.floor(has_top_p ? 0 : least_mass);
   u64 most_above = 0;
   auto count_total = [&] {
     const u64 total = total_mass(cluster, row, floor, mass_of);
-    most_above = nucleus(total);
-    // Even a whole row of tokens this light would be outside the nucleus.
-    floor = fmaxf(floor, mass_of.floor(fmaxf(float(total - most_above - 1) * fast_reciprocal(row.width), least_mass)));
+    most_above = most_above_of(total);
+    floor = fmaxf(floor, fmaxf(mass_of.nucleus_floor(total, most_above, row.width), mass_of.floor(least_mass)));
   };
-  const bool is_counted = has_top_p && !has_top_k;
-  if (is_counted) count_total();
+  const bool has_top_p_alone = has_top_p && !has_top_k;
+  if (has_top_p_alone) count_total();
 
   // Under top-p alone a shortlist is a bet that the row is peaked.
-  const bool has_short_k = has_top_k && top_k <= GroupMaxima::MAX_K;
-  if (has_short_k || is_counted || maxima.count(floor) <= GroupMaxima::MAX_K) {
-    const float bound = maxima.bound(has_short_k ? top_k : GroupMaxima::MAX_K, floor);
+  const bool has_small_k = has_top_k && top_k <= GroupMaxima::MAX_K;
+  if (has_small_k || has_top_p_alone || maxima.count(floor) <= GroupMaxima::MAX_K) {
+    const float bound = maxima.bound(has_small_k ? top_k : GroupMaxima::MAX_K, floor);
     Shortlist list(memory.shortlist, cluster, row, bound, mass_of);
-    if (list.fits() && (!is_counted || bound == floor || list.total() > most_above)) {
+    u64 listed = has_top_p_alone && list.fits() ? list.total() : 0;
+    if (list.fits() && (!has_top_p_alone || bound == floor || listed > most_above)) {
       if (cluster.rank > 0) return;
       if (has_top_k) list.keep_top_k(top_k);
-      if (has_top_p || least_mass > 1) list.keep_top_p([&](u64 total) { return is_counted ? most_above : nucleus(total); }, least_mass);
-      return list.draw([&](u64 total) { return draw_target(total, uniform); }, [&](int token) { args.tokens[index] = token; });
+      if (has_top_p && has_top_k) most_above = most_above_of(listed = list.total());
+      if (listed > most_above) list.keep_top_p(listed, most_above, mass_of);
+      return list.draw(uniform, least_mass, args.tokens[index]);
     }
-    if (has_short_k) floor = bound;
+    if (has_small_k) floor = bound;
   }
 
-  Histogram histogram(memory.histogram, cluster, row);
   if (has_top_k) floor = histogram.threshold(floor, highest, top_k - 1, [](float) { return u64(1); });
   if (has_top_p && has_top_k) count_total();
   if (has_top_p) floor = histogram.threshold(floor, highest, most_above, mass_of);
-  finish(histogram.draw(floor, uniform, [&](float logit) {
-    const u64 mass = mass_of(logit, floor);
-    return mass >= least_mass ? mass : 0;
-  }));
+  histogram.draw(floor, uniform, least_mass, mass_of, args.tokens[index]);
 }

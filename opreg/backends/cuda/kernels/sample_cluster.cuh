@@ -34,7 +34,7 @@ template <int LANES = 32> u64 warp_prefix(u64 value) {
   return value;
 }
 
-constexpr int MESSAGE_BYTES = 2064;
+constexpr int MESSAGE_BYTES = 4112;  // of the largest message, which is a full shortlist
 
 class Cluster {
   using Slot = uint4[MESSAGE_BYTES / 16];

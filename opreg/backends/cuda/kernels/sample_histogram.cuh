@@ -7,12 +7,10 @@ constexpr int BIN_BITS = 8, BINS = 1 << BIN_BITS;
 // The smallest shift that brings every number up to `largest` below BINS.
 inline int bin_shift(u32 largest) { return max(32 - __clz(largest) - BIN_BITS, 0); }
 
-// The mass before the drawn token, at most. A uniform of 1 draws the last kept token.
-inline u64 draw_target(u64 total, float uniform) { return min(u64(double(total) * uniform), total - 1); }
-
 class Histogram {
   // Logits crowd into a few bins, and atomics on one address take turns. So each lane of a half warp has its own copy.
   static constexpr int COPIES = 16;
+  static constexpr int TURNS = BINS * COPIES / 4 / THREADS;  // for the block to visit all counters, four at a time
 
  public:
   struct Shared {
@@ -21,9 +19,9 @@ class Histogram {
     u64 prefix[BINS];
   };
 
+  // Must come before the cluster starts.
   Histogram(Shared& memory, Cluster& cluster, const LogitRow& row) : memory(memory), cluster(cluster), row(row) {
-    for (int i = threadIdx.x; i < BINS * COPIES / 4; i += THREADS) quads(memory.low)[i] = quads(memory.high)[i] = {};
-    __syncthreads();
+    UNROLLED(turn, TURNS) clear(turn * THREADS + threadIdx.x);
   }
 
   // The highest logit at which the weights from the top add up to more than `target`, or `floor` if none above it does.
@@ -42,8 +40,9 @@ class Histogram {
     }
   }
 
-  // The drawn token, in the first block. `weigh` gives the mass of any logit, and 0 unless it is kept.
-  template <class Weigh> int draw(float floor, float uniform, Weigh weigh) {
+  // Draws among the tokens of at least `floor` and `least_mass`. Now a bin is a stretch of the row.
+  void draw(float floor, float uniform, u64 least_mass, const Masses& mass_of, i64& drawn) {
+    auto weigh = [&](float logit) { return at_least(mass_of(logit, floor), least_mass); };
     int shift = max(bin_shift(row.lead + row.width - 1), 3);  // a vector lies in one bin
     row.each_vector(floor, [&](const Vec<T, VEC>& logits, int at) {
       u64 sum = 0;
@@ -51,10 +50,10 @@ class Histogram {
       add((at + row.lead) >> shift, sum);
     });
     const u64 weight = gather();
-    if (cluster.rank > 0) return 0;
+    if (cluster.rank > 0) return;
     u64 target;
     int start = (find(weight, target, [&](u64 total) { return draw_target(total, uniform); }) << shift) - row.lead;
-    while (shift > 0) {  // a thread for each part of what is left
+    while (1 << shift > 32) {  // cut the stretch into a part for each thread, until a warp can hold it
       const int parts = 1 << min(shift, BIN_BITS);
       shift = max(shift - BIN_BITS, 0);
       u64 sum = 0;
@@ -64,7 +63,9 @@ class Histogram {
       __syncthreads();
       start += find(sum, target, [&](u64) { return target; }) << shift;
     }
-    return start;
+    if (threadIdx.x >= 32) return;
+    const u64 mass = weigh(row[start + lane()]), through = warp_prefix(mass);
+    if (through - mass <= target && target < through) drawn = start + lane();
   }
 
  private:
@@ -73,6 +74,7 @@ class Histogram {
   const LogitRow& row;
 
   static uint4* quads(void* words) { return static_cast<uint4*>(words); }
+  void clear(int quad) { quads(memory.low)[quad] = quads(memory.high)[quad] = {}; }
 
   void add(int bin, u64 weight) {
     const u32 before = atomicAdd(&memory.low[bin][threadIdx.x % COPIES], u32(weight));
@@ -83,10 +85,10 @@ class Histogram {
   u64 gather() {
     using Sums = u64[BINS];
     __syncthreads();
-    UNROLLED(turn, BINS * COPIES / 4 / THREADS) {
+    UNROLLED(turn, TURNS) {
       const int i = turn * THREADS + threadIdx.x;
       const uint4 low = quads(memory.low)[i], high = quads(memory.high)[i];
-      quads(memory.low)[i] = quads(memory.high)[i] = {};
+      clear(i);
       const u64 sum = warp_sum<COPIES / 4>((u64(high.x + high.y + high.z + high.w) << 32) + low.x + low.y + low.z + low.w);
       if (i % (COPIES / 4) == 0) cluster.draft<Sums>()[i / (COPIES / 4)] = sum;
     }

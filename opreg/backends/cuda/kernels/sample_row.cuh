@@ -32,7 +32,18 @@ struct Masses {
   float floor(float mass) const {
     return fmaxf(highest - (__log2f(unit) - __log2f(fmaxf(mass, 1.f)) + 0.01f) * (1 / LOG2E) * temperature, -FLOAT_MAX);
   }
+
+  // A logit below which top-p keeps none of `count` tokens: they would be outside even if all were that light.
+  float nucleus_floor(u64 total, u64 most_above, int count) const {
+    return floor(float(total - most_above - 1) * fast_reciprocal(count));
+  }
 };
+
+// A mass, or 0 if min-p drops it.
+inline u64 at_least(u64 mass, u64 least_mass) { return mass >= least_mass ? mass : 0; }
+
+// The most mass that lies before the drawn token. A uniform of 1 draws the last kept token.
+inline u64 draw_target(u64 total, float uniform) { return min(u64(double(total) * uniform), total - 1); }
 
 // Warps take 32 vectors at a time, from each block in turn. The likely tokens of a real vocabulary lie close together,
 // and this spreads them over the blocks and the lanes.
@@ -80,6 +91,23 @@ class LogitRow {
     }
   }
 
+  // Calls `body(start)` for each batch that may have a logit of at least `floor`. It goes from the row's end, which is
+  // what the L2 still has if the rows are too many for it.
+  template <class Body> void each_batch(float floor, Body body) const {
+    constexpr int ROUND = SLOTS * BATCH * STRIDE;
+    u32 wanted = 0;
+    UNROLLED(s, SLOTS) if (maxima[s] >= floor) wanted |= 1 << s;
+#pragma unroll 1
+    for (int base = (lead + width - 1) / ROUND * ROUND; base >= 0; base -= ROUND) {
+#pragma unroll 1
+      for (u32 slots = wanted; slots;) {
+        const int slot = 31 - __clz(slots), start = base + slot * BATCH * STRIDE + first - lead;
+        slots ^= 1 << slot;
+        if (start < width) body(start);
+      }
+    }
+  }
+
   static float largest(const Logits& logits) {
     const auto& words = logits.words;
     const Vec<T, 4 / sizeof(T)> word = {max_bits(T{}, max_bits(T{}, words[0], words[1]), max_bits(T{}, words[2], words[3]))};
@@ -114,21 +142,29 @@ class LogitRow {
 
   // Calls `body(logits, index of their first)` for each of this thread's vectors that has a logit of at least `floor`.
   template <class Body> void each_vector(float floor, Body body) const {
-    u32 slots = 0;
-    UNROLLED(s, SLOTS) slots |= u32(maxima[s] >= floor) << s;
-    for (; slots; slots &= slots - 1) {
-#pragma unroll 1
-      for (int start = first - lead + (__ffs(slots) - 1) * BATCH * STRIDE; start < width; start += SLOTS * BATCH * STRIDE) {
-        read<BATCH>(start, [&](const Logits& logits, int at, int) {
-          if (largest(logits) >= floor) body(logits, at);
-        });
-      }
-    }
+    each_batch(floor, [&](int start) {
+      read<BATCH>(start, [&](const Logits& logits, int at, int) {
+        if (largest(logits) >= floor) body(logits, at);
+      });
+    });
   }
 
   // Calls `body(logit, index)` for each of this thread's logits of at least `floor`.
   template <class Body> void each(float floor, Body body) const {
     each_vector(floor, [&](const Logits& logits, int at) { UNROLLED(i, VEC) if (logits[i] >= floor) body(logits[i], at + i); });
+  }
+
+  // The same, for when there are very few. Lanes run the body together, wherever in their batches their logits lie.
+  template <class Body> void each_sparse(float floor, Body body) const {
+    each_batch(floor, [&](int start) {
+      u32 found = 0;
+      read<BATCH>(start, [&](const Logits& logits, int, int u) { UNROLLED(i, VEC) if (logits[i] >= floor) found |= 1u << u * VEC + i; });
+      for (; found; found &= found - 1) {
+        const u32 bit = __ffs(found) - 1;
+        const int index = start + bit / VEC * STRIDE + bit % VEC;
+        body((*this)[index], index);
+      }
+    });
   }
 
   // Any one logit, or NaN outside the row.

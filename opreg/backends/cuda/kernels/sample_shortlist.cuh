@@ -3,16 +3,30 @@
 #include "sample_cluster.cuh"
 
 // The row's vectors are dealt into GROUPS groups. If k of the groups' maxima reach a logit then so do k tokens, and as a
-// rule not many more: 55 for k = 50, and 177 for k = 128.
+// rule not many more: 53 for k = 50, and 355 for k = 256.
 class GroupMaxima {
-  static constexpr int GROUPS = 256, PER_BLOCK = GROUPS / CLUSTER;
+  static constexpr int GROUPS = 512, PER_BLOCK = GROUPS / CLUSTER;
   using Keys = int[PER_BLOCK];
   int keys[GROUPS / 32];  // each warp has them all
 
   int count(int least) const {
-    int mine = 0;
-    UNROLLED(i, GROUPS / 32) mine += keys[i] >= least;
-    return warp_sum(mine);
+    int counts[4] = {};  // independent chains
+    UNROLLED(i, GROUPS / 32) counts[i % 4] += keys[i] >= least;
+    return warp_sum(counts[0] + counts[1] + counts[2] + counts[3]);
+  }
+
+  int bisect(int k, int floor) const {
+    int low = keys[0], high = highest;
+    UNROLLED(i, GROUPS / 32) low = min(low, keys[i]);
+    low = warp_min(low);
+    if (low < floor && count(floor) <= k) return floor;
+    for (low = max(low, floor); low < high;) {
+      const int middle = high - (u32(high) - u32(low)) / 2, reaching = count(middle);
+      if (reaching < k) high = middle - 1;
+      else low = middle;
+      if (reaching >= k && reaching <= k + 8) break;
+    }
+    return low;
   }
 
  public:
@@ -35,48 +49,48 @@ class GroupMaxima {
 
   int count(float least) const { return count(key_of(least)); }
 
-  // A logit that k of the maxima reach, and few more, found by bisection. It is `floor` if at most k reach that.
+  // A logit that k of the maxima reach, and few more. It is `floor` if at most k reach that. A block may ask once.
   float bound(int k, float floor) const {
-    if (count(floor) <= k) return floor;
-    int low = keys[0], high = highest;
-    UNROLLED(i, GROUPS / 32) low = min(low, keys[i]);
-    low = max(warp_min(low), key_of(floor));
-    while (low < high) {
-      const int middle = high - (u32(high) - u32(low)) / 2, reaching = count(middle);
-      if (reaching < k) high = middle - 1;
-      else low = middle;
-      if (reaching >= k && reaching <= k + k / 8) break;
+    int& result = shared<int>();
+    if (threadIdx.x < 32) {  // all warps at once would queue for the ALUs
+      const int key = bisect(k, key_of(floor));
+      if (threadIdx.x == 0) result = key;
     }
-    return logit_of(low);
+    __syncthreads();
+    return result == key_of(floor) ? floor : logit_of(result);
   }
 };
 
 class Shortlist {
-  static constexpr int CAPACITY = 256;
+  static constexpr int CAPACITY = 2 * GroupMaxima::MAX_K;
   static constexpr int LANES = 8;  // that share the comparisons of one token
+  static constexpr int MAX_FILTERS = 3;
+  static_assert(CAPACITY <= THREADS);
 
-  struct Token { float logit; int index; };
-  struct Message { int count; alignas(16) Token tokens[CAPACITY]; };
+  struct alignas(8) Found { float logit; int index; };
+  struct Message { int count; alignas(16) Found found[CAPACITY]; };
+  struct alignas(16) Token { int key, index; u64 mass; };
 
  public:
   struct Shared {
-    int count;  // must start as 0
-    int keys[CAPACITY], places[CAPACITY];  // a place is the index negated, so that a larger one comes first, as a key does
-    u64 masses[2][CAPACITY];               // a filter reads one and writes the other
+    Token tokens[2][CAPACITY];   // a filter copies from one to the other
+    int counts[1 + MAX_FILTERS];  // the tokens that this block has found, then those that each filter has kept
   };
 
-  // Lists the tokens of at least `bound`, in every block.
+  // Must come before the cluster starts.
+  static void prepare(Shared& memory) {
+    if (threadIdx.x <= MAX_FILTERS) memory.counts[threadIdx.x] = 0;
+  }
+
+  // Lists the tokens of at least `bound`, in every block and in no order.
   Shortlist(Shared& memory, Cluster& cluster, const LogitRow& row, float bound, const Masses& mass_of) : memory(memory) {
     Message& draft = cluster.draft<Message>();
-    row.each_vector(bound, [&](const Vec<T, VEC>& logits, int at) {
-      int found = 0;
-      UNROLLED(i, VEC) found += logits[i] >= bound;
-      int slot = atomicAdd(&memory.count, found);
-      if (slot + found <= CAPACITY) UNROLLED(i, VEC) if (logits[i] >= bound) draft.tokens[slot++] = {logits[i], at + i};
+    row.each_sparse(bound, [&](float logit, int index) {
+      if (const int slot = atomicAdd(&memory.counts[0], 1); slot < CAPACITY) draft.found[slot] = {logit, index};
     });
     __syncthreads();
-    if (threadIdx.x == 0) draft.count = memory.count;
-    const auto all = cluster.all_gather<Message>([](const Message& own) { return 16 + min(own.count, CAPACITY) * int(sizeof(Token)); });
+    if (threadIdx.x == 0) draft.count = memory.counts[0];
+    const auto all = cluster.all_gather<Message>([](const Message& own) { return 16 + min(own.count, CAPACITY) * int(sizeof(Found)); });
 
     int owner = 0, skipped = 0;
     UNROLLED(rank, CLUSTER) {
@@ -85,62 +99,71 @@ class Shortlist {
     }
     if (!fits()) return;
     if (threadIdx.x < count) {
-      const Token token = all[owner].tokens[threadIdx.x - skipped];
-      memory.keys[threadIdx.x] = key_of(token.logit), memory.places[threadIdx.x] = -token.index;
-      memory.masses[0][threadIdx.x] = mass_of(token.logit);
+      const auto [logit, index] = all[owner].found[threadIdx.x - skipped];
+      memory.tokens[0][threadIdx.x] = {key_of(logit), index, mass_of(logit)};
     }
     __syncthreads();
   }
 
   bool fits() const { return count <= CAPACITY; }
 
-  u64 total() const {
+  // The sum of the masses of at least `least_mass`.
+  u64 total(u64 least_mass = 0) const {
     u64 sum = 0;
-    for (int i = lane(); i < count; i += 32) sum += mass(i);
+#pragma unroll 1
+    for (int i = lane(); i < count; i += 32) sum += at_least(token(i).mass, least_mass);
     return warp_sum(sum);
   }
 
-  // Keeps the tokens that fewer than k exceed.
   void keep_top_k(int k) {
-    filter([](int) { return 1; }, [&](int, int larger, int) { return larger < k; });
+    compare([](const Token& own, const Token& other) { return int(other.key > own.key); },
+            [&](const Token& own, int larger) { if (larger < k) keep(own); });
+    end_filter();
   }
 
-  // Keeps the tokens that have at least `least_mass`, and above which lies at most `target_of(total)`.
-  template <class Target> void keep_top_p(Target target_of, u64 least_mass) {
-    filter([&](int j) { return mass(j); }, [&](int i, u64 above, u64 total) { return above <= target_of(total) && mass(i) >= least_mass; });
+  // Keeps the tokens above which lies at most `most_above` of the list's `total`.
+  void keep_top_p(u64 total, u64 most_above, const Masses& mass_of) {
+    if (count > THREADS / LANES) {  // the comparisons would take several turns, so first drop what is sure to go
+      const int floor = key_of(mass_of.nucleus_floor(total, most_above, count));
+      if (threadIdx.x < count && token(threadIdx.x).key >= floor) keep(token(threadIdx.x));
+      end_filter();
+    }
+    compare([](const Token& own, const Token& other) { return other.key > own.key ? other.mass : 0; },
+            [&](const Token& own, u64 above) { if (above <= most_above) keep(own); });
+    end_filter();
   }
 
-  // One thread calls `found(index)`, for the token whose stretch of the cumulative mass holds `target_of(total)`.
-  template <class Target, class Found> void draw(Target target_of, Found found) const {
-    compare(memory.places, [&](int j) { return mass(j); }, [&](int i, u64 before, u64 total) {
-      if (target_of(total) - before < mass(i)) found(-memory.places[i]);
-    });
+  // Draws among the tokens of at least `least_mass`.
+  void draw(float uniform, u64 least_mass, i64& drawn) const {
+    if (threadIdx.x / 32 * (32 / LANES) >= count) return;
+    const u64 target = draw_target(total(least_mass), uniform);
+    compare([&](const Token& own, const Token& other) { return other.index < own.index ? at_least(other.mass, least_mass) : 0; },
+            [&](const Token& own, u64 before) { if (before <= target && target - before < at_least(own.mass, least_mass)) drawn = own.index; });
   }
 
  private:
   Shared& memory;
-  int count = 0, current = 0;
+  int count = 0, filters = 0;
 
-  u64 mass(int i) const { return memory.masses[current][i]; }
+  Token token(int i) const { return memory.tokens[filters % 2][i]; }
 
-  // Calls `then(i, weight of the tokens whose `order` is larger, weight of all)` for each token i.
-  template <class Weigh, class Then> void compare(const int* order, Weigh weigh, Then then) const {
+  // Calls `then(token, sum of term(token, other) over all the others)` for each token.
+  template <class Term, class Then> void compare(Term term, Then then) const {
+#pragma unroll 1
     for (int i = threadIdx.x / LANES; i - lane() / LANES < count; i += THREADS / LANES) {
-      const int own = order[min(i, count - 1)];
-      decltype(weigh(0)) larger = 0, total = 0;
+      const Token own = token(min(i, count - 1));
+      decltype(term(own, own)) sum = 0;
 #pragma unroll 4
-      for (int j = threadIdx.x % LANES; j < count; j += LANES) {
-        const auto weight = weigh(j);
-        total += weight, larger += order[j] > own ? weight : 0;
-      }
-      larger = warp_sum<LANES>(larger), total = warp_sum<LANES>(total);
-      if (i < count && threadIdx.x % LANES == 0) then(i, larger, total);
+      for (int j = threadIdx.x % LANES; j < count; j += LANES) sum += term(own, token(j));
+      sum = warp_sum<LANES>(sum);
+      if (i < count && threadIdx.x % LANES == 0) then(own, sum);
     }
   }
 
-  template <class Weigh, class Keeps> void filter(Weigh weigh, Keeps keeps) {
-    compare(memory.keys, weigh, [&](int i, auto larger, auto total) { memory.masses[current ^ 1][i] = keeps(i, larger, total) ? mass(i) : 0; });
-    current ^= 1;
+  void keep(const Token& kept) { memory.tokens[(filters + 1) % 2][atomicAdd(&memory.counts[filters + 1], 1)] = kept; }
+
+  void end_filter() {
     __syncthreads();
+    count = memory.counts[++filters];
   }
 };
