@@ -136,7 +136,7 @@ class _Layer:
             k, v = keys.squeeze(2), values.squeeze(2)
             if not k.dtype == v.dtype == pages[0].dtype:  # autocast
                 k, v = k.to(pages[0].dtype), v.to(pages[0].dtype)
-            ops.write_kv_cache(k, v, *pages, group.slots)
+            ops.write_kv_cache(k, v, pages[0], pages[1], group.slots)
             return given[0], given[1]
 
         self.for_model, self.writes = for_model, writes

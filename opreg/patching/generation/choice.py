@@ -17,6 +17,8 @@ _FUSED = {
     "min_p": logits_process.MinPLogitsWarper,
 }
 
+Kept = tuple[Tensor, ...] | None  # a tensor for each step, if the caller wants them
+
 
 def _split(processors: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The processors that must run as they are, and the options with which `sample` does those that follow them."""
@@ -34,8 +36,8 @@ class Chooser:
     """Chooses each step's tokens, and keeps the scores and logits that the caller wants, from the first step's on."""
 
     def __init__(self, processors: Any, config: Any, first_logits: Tensor, first_scores: Tensor) -> None:
-        self.logits = (first_logits,) if config.return_dict_in_generate and config.output_logits else None
-        self.scores = (first_scores,) if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Kept = (first_logits,) if config.return_dict_in_generate and config.output_logits else None
+        self.scores: Kept = (first_scores,) if config.return_dict_in_generate and config.output_scores else None
         self._draws, self._processors = config.do_sample, processors
         self._options: dict[str, Any] = {} if self._draws else {"temperature": 0.0}
         if self._draws and self.scores is None and type(processors) is logits_process.LogitsProcessorList:

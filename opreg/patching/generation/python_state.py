@@ -1,10 +1,12 @@
 """Detecting a forward that changes Python objects. A replay runs no Python, so it would leave such a change out."""
 
+import dis
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from operator import is_
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -59,7 +61,12 @@ def _is_followed(value: object) -> bool:
     return isinstance(value, _CONTAINERS)
 
 
-def _holders(owners: Iterable[object], functions: Iterable[FunctionType]) -> Iterator[tuple[str, Any]]:
+@cache
+def _assigns_globals(code: CodeType) -> bool:
+    return any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(code))
+
+
+def _holders(owners: Iterable[object], forwards: Iterable[FunctionType]) -> Iterator[tuple[str, Any]]:
     """Each owner's attributes and each function's variables, and the containers among them, with a name for each."""
     for owner in owners:
         kind, attributes = type(owner), vars(owner)
@@ -67,11 +74,15 @@ def _holders(owners: Iterable[object], functions: Iterable[FunctionType]) -> Ite
             yield kind.__name__, attributes
             own = [attributes[name] for name in attributes.keys() - _MODULE_INTERNALS]
             yield from ((kind.__name__, value) for value in own if _is_followed(value))
-    for function in functions:
+    functions = [*forwards]
+    for function in functions:  # which grows by the helpers from their own files
         cells, scope = function.__closure__ or (), function.__globals__
         values = [scope.get(read[0]) for read in global_reads(function.__code__)]
         values += [value for cell in cells for value in _contents(cell)]
-        yield from ((function.__qualname__, holder) for holder in (scope, *cells, *filter(_is_followed, values)))
+        holders = [*cells, *filter(_is_followed, values), *[scope] * _assigns_globals(function.__code__)]
+        yield from ((function.__qualname__, holder) for holder in holders)
+        helpers = [value for value in values if isinstance(value, FunctionType) and value.__globals__ is scope]
+        functions += {*helpers} - {*functions}
 
 
 def _is_same(now: list[Any], before: list[Any]) -> bool:
