@@ -8,7 +8,8 @@ Times are in ms a token, and include the prompt and the capture. The limit is th
 import argparse
 import itertools
 import time
-from statistics import median
+from functools import partial
+from statistics import median_low
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -58,25 +59,33 @@ def call_ms(model, batch, length, tokens, **options):
     return 1e3 * (time.perf_counter() - start)
 
 
-def token_ms(model, batch=1, length=PROMPT, tokens=NEW_TOKENS, rounds=ROUNDS, unseen=True, **options):
-    """The median over some calls. Of two rounds, the slower, which may have compiled kernels, does not count."""
+def token_ms(model, rounds, batch=1, length=PROMPT, tokens=NEW_TOKENS, unseen=True, **options):
     lengths = [length + next(_distances) * unseen for _ in range(rounds)]
-    times = sorted(call_ms(model, batch, length, tokens, **options) for length in lengths)
-    return (times[0] if rounds == 2 else median(times)) / tokens
+    return median_low(call_ms(model, batch, length, tokens, **options) for length in lengths) / tokens
+
+
+def after_prompt_ms(model, rounds, length):
+    """A long prompt would hide the tokens' time, so a call that makes only one token is taken off."""
+    return token_ms(model, rounds, length=length) - token_ms(model, rounds, length=length, tokens=1) / NEW_TOKENS
+
+
+# SDPA spends 55 ms on each new number of keys, and the compiler far more, so the stock model repeats its lengths.
+STOCK = {"stock": partial(token_ms, tokens=32, unseen=False)}
+COMPILED = {"stock compiled": partial(token_ms, unseen=False, cache_implementation="static")}
+PATCHED = {
+    "greedy": token_ms,
+    "sampled": partial(token_ms, **SAMPLED),
+    "batch 16": partial(token_ms, batch=16),
+    **{f"after {length}": partial(after_prompt_ms, length=length) for length in LONG_PROMPTS},
+}
 
 
 def report(name, compiled):
     model = build(name)
-    # SDPA would spend 55 ms on each new number of keys, so the stock model repeats its lengths.
-    times = {"limit": limit(model), "stock": token_ms(model, tokens=32, unseen=False)}
-    if compiled:
-        times["stock compiled"] = token_ms(model, unseen=False, cache_implementation="static")
-        model = build(name)
+    times = {"limit": limit(model)}
+    times |= {label: measure(model, ROUNDS) for label, measure in (STOCK | COMPILED if compiled else STOCK).items()}
     opreg.patch(model)
-    times |= {"greedy": token_ms(model), "sampled": token_ms(model, **SAMPLED), "batch 16": token_ms(model, 16)}
-    for length in LONG_PROMPTS:
-        prompt_ms = token_ms(model, length=length, tokens=1)
-        times[f"after {length}"] = token_ms(model, length=length) - prompt_ms / NEW_TOKENS
+    times |= {label: measure(model, ROUNDS) for label, measure in PATCHED.items()}
     print(name, *[f"| {label}: {ms:.3f}" for label, ms in times.items()], flush=True)
 
 

@@ -1,6 +1,6 @@
-"""Times a patched transformers model with random weights, beside the stock one and Liger's.
+"""Times prompts and training steps of a patched transformers model with random weights, beside stock and Liger.
 
-    python benchmarks/models.py [llama] [qwen3] [--compiled]
+    python benchmarks/models.py [llama] [qwen3]
 
 Liger changes every model of a family, so each contender has a process of its own.
 """
@@ -20,7 +20,6 @@ import opreg
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size")
 FAMILIES = {"llama": (16, 2048, 8192, 32, 64, 128256), "qwen3": (28, 1024, 3072, 16, 128, 151936)}
-PROMPT, NEW_TOKENS = 32, 32
 BATCHES = ((1, 512), (4, 2048))
 LONG_PROMPT = 500
 DOCUMENTS = 16  # in the packed batch, whose rows may cut one in two
@@ -50,19 +49,15 @@ def padded(ids):
     return {"attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
-def prepare(family, contender, compiled=False):
-    """For each measure: work that is warmed up, and the number to divide its time by."""
+def prepare(family, contender):
+    """For each measure, work that is warmed up."""
     torch.manual_seed(0)
     shared = {"num_key_value_heads": 8, "tie_word_embeddings": True, "eos_token_id": None, "pad_token_id": 0}
     config = AutoConfig.for_model(family, **dict(zip(SIZES, FAMILIES[family])), **shared)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        prompt, *batches = (torch.randint(1, config.vocab_size, shape) for shape in ((1, PROMPT), *BATCHES))
+        batches = [torch.randint(1, config.vocab_size, shape) for shape in BATCHES]
     CONTENDERS[contender](model)
-
-    def generate():
-        options = {"cache_implementation": "static"} if compiled else {}  # which makes `generate` compile
-        model.eval().generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
 
     @torch.no_grad()
     def read_prompt(lengths):
@@ -76,17 +71,15 @@ def prepare(family, contender, compiled=False):
         model(**{"input_ids": ids, "labels": ids, "use_cache": False} | options).loss.backward()
         model.zero_grad()
 
-    works = {"compiled, a token" if compiled else "generate, a token": (generate, NEW_TOKENS)}
-    if not compiled:
-        # The unseen lengths lie on both sides of the repeated one.
-        unseen = (LONG_PROMPT + distance * (-1) ** distance for distance in itertools.count(1))
-        works["repeated prompt"] = partial(read_prompt, itertools.repeat(LONG_PROMPT)), 1
-        works["unseen prompt"] = partial(read_prompt, unseen), 1
-        works |= {"step {} x {}".format(*ids.shape): (partial(step, ids, {}), 1) for ids in batches}
-        works |= {
-            f"{kind.__name__} step": (partial(step, batches[-1], kind(batches[-1])), 1) for kind in (packed, padded)
-        }
-    for work, _ in works.values():
+    # The unseen lengths lie on both sides of the repeated one.
+    unseen = (LONG_PROMPT + distance * (-1) ** distance for distance in itertools.count(1))
+    works = {
+        "repeated prompt": partial(read_prompt, itertools.repeat(LONG_PROMPT)),
+        "unseen prompt": partial(read_prompt, unseen),
+    }
+    works |= {"step {} x {}".format(*ids.shape): partial(step, ids, {}) for ids in batches}
+    works |= {f"{kind.__name__} step": partial(step, batches[-1], kind(batches[-1])) for kind in (packed, padded)}
+    for work in works.values():
         work()
         torch.cuda.empty_cache()
     return works
@@ -95,7 +88,7 @@ def prepare(family, contender, compiled=False):
 def measure(works):
     """For each measure: the median of the milliseconds, and the peak of the GiB allocated."""
     results = {}
-    for name, (work, count) in works.items():
+    for name, work in works.items():
         work()
         torch.cuda.reset_peak_memory_stats()
         seconds = []
@@ -105,7 +98,7 @@ def measure(works):
             work()
             torch.cuda.synchronize()
             seconds.append(time.perf_counter() - start)
-        results[name] = 1e3 * median(seconds) / count, torch.cuda.max_memory_allocated() / 2**30
+        results[name] = 1e3 * median(seconds), torch.cuda.max_memory_allocated() / 2**30
     return results
 
 
@@ -116,10 +109,9 @@ def run(*arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", default=FAMILIES, metavar="FAMILY")
-    parser.add_argument("--compiled", action="store_true", help="time `generate` with a static cache instead")
     options = parser.parse_args()
     for family in options.families:
         for contender in [name for name in CONTENDERS if name != "liger" or find_spec("liger_kernel")]:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                results = pool.apply(run, (family, contender, options.compiled))
+                results = pool.apply(run, (family, contender))
             print(family, contender, *[f"| {name}: {ms:.2f} ms, {gib:.2f} GiB" for name, (ms, gib) in results.items()])

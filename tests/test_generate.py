@@ -1,6 +1,7 @@
 """A patched model's `generate` replays a CUDA graph, and gives the stock results."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -73,6 +74,22 @@ def test_processors(device, said):
     options = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 3, "suppress_tokens": [5, 6]}
     check(*models, **options, eos_token_id=stops, forced_eos_token_id=stops[0], renormalize_logits=True)
     assert said().endswith(PAGED)
+
+
+@pytest.mark.parametrize("options", [{"min_new_tokens": 4}, {"min_length": 12, "repetition_penalty": 1.2}])
+def test_banned_tokens(options, device, said):
+    model, stock = pair(device)
+    stops = stop_tokens(stock)
+    for more in ({"eos_token_id": stops}, {"eos_token_id": stops[2], "suppress_tokens": [stops[1], 1000]}):
+        assert_same(generate(model, **options, **more), generate(stock, **options, **more))
+        assert said().endswith(PAGED)
+
+
+def test_a_ban_ends_at_its_length(device):
+    model, stock = pair(device)
+    for least in (3, 4):
+        options = {"sequence_bias": [[[7], 1e3]], "eos_token_id": 7, "min_new_tokens": least}
+        assert generate(model, **options).shape == generate(stock, **options).shape == (3, IDS.shape[1] + least + 1)
 
 
 class Witness:
@@ -163,6 +180,19 @@ def test_memory_follows_the_tokens(device, monkeypatch):
     output = generate(model, **EVERYTHING, max_new_tokens=10**9, eos_token_id=stop_tokens(stock))
     assert max(rows) == 320
     assert all(layer.keys.untyped_storage().nbytes() == layer.keys.nbytes for layer in cache_of(output).layers)
+
+
+def test_less_room_where_memory_is_short(device, monkeypatch):
+    def with_room(x, capacity, zeroed, stock=cache._with_room):
+        if capacity > x.shape[2] + 2 and next(calls) % 4 == 3:
+            raise torch.OutOfMemoryError
+        return stock(x, capacity, zeroed)
+
+    calls = itertools.count()
+    monkeypatch.setattr(cache, "CAPACITY_MULTIPLE", 1)
+    monkeypatch.setattr(cache, "_with_room", with_room)
+    check(*pair(device, "gemma2"))
+    assert next(calls) > 8
 
 
 def test_the_last_position_of_a_table(device):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair
+from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair, patched_copy
 from test_patch import transformers
 from torch import nn
 
@@ -45,10 +45,14 @@ def remember(self, x):
     return x.roll(len(self.history), 2)
 
 
+def noted(x):
+    calls.append(None)
+    return x
+
+
 class CountsInAGlobal(nn.Module):
     def forward(self, x):
-        calls.append(None)
-        return x
+        return noted(x)
 
 
 def assert_falls_back(models, said, reason, **options):
@@ -80,6 +84,20 @@ def test_a_cache_of_another_class(device, said):
 
     assert_same(*(generate(model, past_key_values=Mine()) for model in pair(device)))
     assert "its cache is a Mine" in said()
+
+
+def test_a_static_cache(device, said, monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "get_compiled_call", lambda self, config: self.__call__)
+    assert_falls_back(pair(device), said, "static", cache_implementation="static")
+
+
+def test_a_loop_of_the_models_own(device, said):
+    def sample(self, *args, **kwargs):
+        return transformers.GenerationMixin._sample(self, *args, **kwargs).flip(0)
+
+    stock = pair(device)[1]
+    stock.__class__ = type("Own", (type(stock),), {"_sample": sample})
+    assert_falls_back((patched_copy(stock), stock), said, "not the one that opreg knows")
 
 
 def test_a_new_hook(device, said):
@@ -131,7 +149,7 @@ def test_a_module_that_writes_to_a_global(device, said):
     model.model.norm = CountsInAGlobal()
     calls.clear()
     generate(model)
-    assert len(calls) == 8 and "Python state of CountsInAGlobal.forward" in said()
+    assert len(calls) == 8 and "Python state of noted" in said()
 
 
 def test_a_users_module_without_state_is_captured(device, said):
@@ -144,6 +162,25 @@ def test_a_replay_that_differs_from_the_forward(device, said):
         return -x if is_capturing(device) or torch._C._len_torch_dispatch_stack() else x
 
     assert_falls_back(meddle_with(pair(device), differ), said, "other logits")
+
+
+def test_constants_from_the_host(gpu, said):
+    def scale(self, x):
+        return x * torch.tensor(2.0, device=gpu).add_(1) + torch.arange(x.shape[2]).to(x.device, x.dtype).cos()
+
+    check(*meddle_with(pair(gpu), scale))
+    assert said().endswith(PAGED)
+
+
+def test_a_registered_attention_function(device, said, monkeypatch):
+    def attend(module, query, key, *args, **kwargs):
+        return registry["sdpa"](module, query * key.shape[2], key, *args, **kwargs)
+
+    registry, models = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, pair(device)
+    monkeypatch.setitem(registry, "mine", attend)
+    for model in models:
+        model.config._attn_implementation = "mine"
+    assert_falls_back(models, said, "its attention is mine")
 
 
 def test_dropout(device, said):

@@ -62,9 +62,9 @@ class Placeholder(Tensor):
         raise PlaceholderUsed(f"it calls `{function.__name__}` on its cache or its mask, outside a routed attention")
 
 
-def mask_placeholder(batch: int, dtype: torch.dtype, device: torch.device) -> Placeholder:
+def mask_placeholder(batch: int, device: torch.device) -> Placeholder:
     """transformers hands a mask of four dimensions on to the layers, and builds none of its own."""
-    return Placeholder.of(torch.empty(batch, 1, 1, 0, dtype=dtype, device=device), "mask", 3)
+    return Placeholder.of(torch.empty(batch, 1, 1, 0, dtype=torch.bool, device=device), "mask", 3)
 
 
 def layout_for(key: Placeholder, value: Placeholder, mask: object, window: object) -> Layout | None:

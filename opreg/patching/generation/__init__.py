@@ -5,9 +5,9 @@
 | takeover.py | Lets the stock loop draw the first token, and then takes over if it can |
 | obstacles.py, inputs.py | What rules a graph out, as far as that shows before a capture |
 | steps.py | Captures the model's forward, and replays it |
-| cache.py | The cache that it writes, whose lengths are on the GPU |
+| cache.py, masking.py | The cache that it writes, whose lengths are on the GPU, and how attention reads that |
 | python_state.py | Detects a forward that changes Python objects, which a replay would not do |
-| graph.py | The CUDA driver's part |
+| graph.py, constants.py | The part that needs CUDA |
 | loop.py, choice.py, stopping.py | The work between replays |
 """
 
@@ -37,7 +37,11 @@ def log_stock_loop(model: nn.Module, reason: object) -> None:
 
 def find(module: nn.Module) -> Match | None:
     """The swap for a model that can generate. One whose loss is swapped has these attributes through that swap."""
-    return Match(Swap("generation", ""), _always) if callable(getattr(type(module), "_sample", None)) else None
+    return Match(Swap("generation", ""), _always) if _generates(type(module)) else None
+
+
+def _generates(cls: type) -> bool:
+    return any(base.__name__ == "GenerationMixin" and "_sample" in vars(base) for base in cls.__mro__)
 
 
 def _always(module: nn.Module) -> bool:
@@ -46,7 +50,7 @@ def _always(module: nn.Module) -> bool:
 
 @kind(find)
 def generation(original: Any, op: str) -> dict[str, Any]:
-    if not hasattr(original, "_sample"):
+    if not _generates(original):
         return {}
 
     @wraps(original._sample)

@@ -5,6 +5,8 @@ rows that they had, and `hand_back` widens those views.
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -25,23 +27,30 @@ _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 CAPACITY_MULTIPLE = 64  # so that calls on similar lengths share the ops' plans
 
 
-def layers_with_keys(cache: Any) -> dict[int, Any]:
-    """The layers of a stock cache that hold keys, by index. Raises Refusal for a cache that cannot be extended here."""
-    if type(cache) is not cache_utils.DynamicCache or cache.offloading:
-        raise Refusal(f"its cache is {'offloaded' if getattr(cache, 'offloading', 0) else f'a {type(cache).__name__}'}")
+def _layers_with_keys(cache: Any) -> dict[int, Any]:
+    return {i: layer for i, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None}
+
+
+def checked_length(cache: Any, mask: Tensor | None) -> int:
+    """The tokens whose keys a stock cache has seen. Raises Refusal for a cache that cannot be extended here."""
+    if type(cache) is not cache_utils.DynamicCache:
+        raise Refusal(f"its cache is a {type(cache).__name__}")
+    if cache.offloading:
+        raise Refusal("its cache is offloaded")
     for layer in cache.layers:
         name = type(layer).__name__
         if name not in _WITH_KEYS + _WITHOUT_KEYS or type(layer) is not getattr(cache_utils, name):
             raise Refusal(f"its cache has a {name}")
         if getattr(layer, "record_past", False):
             raise Refusal("its cache records past states")
-    layers = {i: layer for i, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None}
-    for k, v in ((layer.keys, layer.values) for layer in layers.values()):
+    layers = _layers_with_keys(cache).values()
+    for k, v in ((layer.keys, layer.values) for layer in layers):
         if not (k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and k.dtype == v.dtype and k.numel() * v.numel()):
             raise Refusal("its keys and values differ in dtype or in number")
-    if len({layer.get_seq_length() for layer in layers.values()}) > 1:
-        raise Refusal("the layers of its cache differ in length")
-    return layers
+    lengths = {layer.get_seq_length() for layer in layers}
+    if lengths and len(lengths if mask is None else lengths | {mask.shape[1] - 1}) > 1:
+        raise Refusal("the layers of its cache and its mask differ in length")
+    return max(lengths, default=0)
 
 
 def recurrent_states(cache: Any) -> list[Tensor]:
@@ -53,6 +62,13 @@ def recurrent_states(cache: Any) -> list[Tensor]:
             keys = getattr(layer, "keys", None), getattr(layer, "values", None)
             found += [x for x in values if isinstance(x, Tensor) and x is not keys[0] and x is not keys[1]]
     return found
+
+
+class Paging(NamedTuple):
+    """Which keys `paged_attention` hides."""
+
+    windows: dict[int, int | None]  # by a layer's index
+    padding: list[int]  # the tokens of left padding in each sequence, or nothing if there is no mask
 
 
 class _Group(NamedTuple):
@@ -67,15 +83,12 @@ class _Group(NamedTuple):
 class StepCache:
     """`for_model` is the cache that a captured forward gets. It has room for `room` more tokens.
 
-    With `windows`, which has each layer's, the layers return placeholders, and `padding` gives each sequence's left
-    padding. Without, they return all their rows as a static cache does, and a mask must hide the unwritten ones.
+    With `paging`, its layers return placeholders. Without, they return all their rows as a static cache does, and a
+    mask must hide the unwritten ones.
     """
 
-    def __init__(
-        self, stock: Any, batch: int, room: int, positions: Tensor | None, device: torch.device,
-        windows: list[int | None] | None, padding: list[int],
-    ) -> None:  # fmt: skip
-        layers = layers_with_keys(stock)
+    def __init__(self, stock: Any, tokens: Tensor, positions: Tensor | None, room: int, paging: Paging | None) -> None:
+        layers, batch, device = _layers_with_keys(stock), len(tokens), tokens.device
         length = next((layer.get_seq_length() for layer in layers.values()), 0)
         held = sorted({layer.keys.shape[2] for layer in layers.values()})
         capacities = [-(-(keys + room) // CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE for keys in held]
@@ -91,7 +104,7 @@ class StepCache:
 
         groups = {}
         for keys, capacity, lengths, slots in zip(held, capacities, parts[::2], parts[1::2]):
-            starts = [max(first - (length - keys), 0) for first in padding]
+            starts = [max(first - (length - keys), 0) for first in paging.padding] if paging else []
             pages = Pages(lengths, torch.tensor(starts, device=device) if any(starts) else None, None)
             groups[keys] = _Group(capacity, length - keys, slots, pages)
         self.end = max((group.offset + group.capacity for group in groups.values()), default=0)
@@ -101,19 +114,20 @@ class StepCache:
         self._layers = []
         for i, layer in layers.items():
             group = groups[layer.keys.shape[2]]
-            layout = None if windows is None else Layout(None, pages=group.pages, window=windows[i])
+            layout = Layout(None, pages=group.pages, window=paging.windows.get(i)) if paging else None
             self._layers.append(_Layer(layer, self.for_model.layers[i], group, seen[0], layout))
 
-    def advance(self) -> None:
-        """End a step, whose forward must have written each layer once."""
-        if any(len(layer.writes) != 1 for layer in self._layers):
-            raise Refusal("its forward does not write each layer of its cache once")
-        self.forget_writes()
-        self.counters.add_(1)
-
-    def forget_writes(self) -> None:
-        for layer in self._layers:
-            layer.writes.clear()
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around one forward, which must write each layer once."""
+        try:
+            yield
+            if any(len(layer.writes) != 1 for layer in self._layers):
+                raise Refusal("its forward does not write each layer of its cache once")
+            self.counters.add_(1)
+        finally:
+            for layer in self._layers:
+                layer.writes.clear()
 
     def hand_back(self, steps: int, compact: bool) -> None:
         """Give the stock cache the first `steps` new tokens. With `compact`, it keeps no spare rows alive."""

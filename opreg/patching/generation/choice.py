@@ -20,16 +20,37 @@ _FUSED = {
 Kept = tuple[Tensor, ...] | None  # a tensor for each step, if the caller wants them
 
 
-def _split(processors: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The processors that must run as they are, and the options with which `sample` does those that follow them."""
-    rest, options = [*processors], {}
+def _take_filters(processors: list[Any]) -> dict[str, Any]:
+    """Take the processors that `sample` can do off the list's end, and give its options."""
+    options = {}
     for name, kind in reversed(_FUSED.items()):
-        if not rest or type(last := rest[-1]) is not kind:
+        if not processors or type(last := processors[-1]) is not kind:
             continue
         if getattr(last, "filter_value", -math.inf) != -math.inf or getattr(last, "min_tokens_to_keep", 1) != 1:
             break
-        options[name] = getattr(rest.pop(), name)
-    return rest, options
+        options[name] = getattr(processors.pop(), name)
+    return options
+
+
+def _ban_of(processor: Any) -> tuple[float, Tensor] | None:
+    """The length up to which a processor bans tokens, and those tokens, if it does nothing else."""
+    if type(processor) is logits_process.MinLengthLogitsProcessor:
+        return processor.min_length, processor.eos_token_id
+    if type(processor) is logits_process.MinNewTokensLengthLogitsProcessor:
+        return processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id
+    if type(processor) is logits_process.SuppressTokensLogitsProcessor:
+        return math.inf, processor.suppress_tokens
+    return None
+
+
+def _take_bans(processors: list[Any], scores: Tensor) -> dict[float, Tensor]:
+    """Take the bans off the list's end, and give a mask for each length. They would build theirs at every step."""
+    masks: dict[float, Tensor] = {}
+    while processors and (ban := _ban_of(processors[-1])):
+        processors.pop()
+        mask = torch.isin(torch.arange(scores.shape[1], device=scores.device), ban[1].to(scores.device))
+        masks[ban[0]] = mask | masks.get(ban[0], False)
+    return masks
 
 
 class Chooser:
@@ -40,21 +61,25 @@ class Chooser:
         self.scores: Kept = (first_scores,) if config.return_dict_in_generate and config.output_scores else None
         self._draws, self._processors = config.do_sample, processors
         self._options: dict[str, Any] = {} if self._draws else {"temperature": 0.0}
-        if self._draws and self.scores is None and type(processors) is logits_process.LogitsProcessorList:
-            rest, self._options = _split(processors)
-            self._processors = logits_process.LogitsProcessorList(rest)
+        self._bans: dict[float, Tensor] = {}
+        if self.scores is None and type(processors) is logits_process.LogitsProcessorList:
+            self._processors = logits_process.LogitsProcessorList(processors)
+            self._options |= _take_filters(self._processors) if self._draws else {}
+            self._bans = _take_bans(self._processors, first_scores)
         self._uniform = first_logits.new_zeros(len(first_logits))
 
     @property
     def reads_ids(self) -> bool:
         return len(self._processors) > 0
 
-    def choose(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """The `[B]` tokens. Only processors read `input_ids`."""
+    def choose(self, input_ids: Tensor, length: int, logits: Tensor) -> Tensor:
+        """The `[B]` tokens that follow `length` others. `input_ids` has those only if `reads_ids` asks for them."""
         scores = logits
         if self._processors or self.logits or self.scores:
             logits = logits.to(torch.float32, copy=True)  # the next replay overwrites the original
             scores = self._processors(input_ids, logits)
             self.logits = self.logits and (*self.logits, logits)
             self.scores = self.scores and (*self.scores, scores)
+        for end, mask in self._bans.items():
+            scores = scores.masked_fill(mask, -math.inf) if length < end else scores
         return ops.sample(scores, self._uniform.uniform_() if self._draws else self._uniform, **self._options)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from ctypes import byref, c_ulonglong, c_void_p
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from opreg import torch_private
 from opreg.accelerator import get_accelerator, is_capturing
 from opreg.kernels import driver
+from opreg.patching.generation.constants import Constants, is_copy_from_host
 
 STREAM_NON_BLOCKING = 1  # so other threads may use the default stream during a capture
 CAPTURE_MODE_RELAXED = 2  # so any thread may allocate, and load a kernel. Waiting for the captured stream still fails
@@ -43,6 +44,11 @@ def _call(name: str, *args: object) -> None:
         raise driver.failure(status, f"calling {name}")
 
 
+def _destroy(executable: c_void_p, constants: Constants | None) -> None:
+    """Free a graph. Being an argument has kept the constants that it reads alive."""
+    driver.library().cuGraphExecDestroy(executable)
+
+
 class Recorder:
     """A stream and a memory pool, which serve one call of `generate` at a time."""
 
@@ -56,11 +62,20 @@ class Recorder:
 
     def capture(self, work: Callable[[], Tensor]) -> Replay:
         """Record `work` without running it. The result runs it on the current stream, always into the same tensor."""
+        try:
+            return self._capture(work, None)
+        except RuntimeError as error:
+            if not is_copy_from_host(error):
+                raise
+        torch.clear_autocast_cache()  # it may hold casts that were recorded and will never run
+        return self._capture(work, Constants(torch.cuda.current_stream()))  # which slows each torch call down
+
+    def _capture(self, work: Callable[[], Tensor], constants: Constants | None) -> Replay:
         graph, executable = c_void_p(), c_void_p()
         try:
             with _capture_lock:
                 self._pool = self._pool or torch.cuda.MemPool()
-                with torch.cuda.stream(self._stream), torch.cuda.use_mem_pool(self._pool):
+                with torch.cuda.stream(self._stream), torch.cuda.use_mem_pool(self._pool), constants or nullcontext():
                     try:
                         _call("cuStreamBeginCapture_v2", self._handle, CAPTURE_MODE_RELAXED)
                         output = work()
@@ -77,7 +92,7 @@ class Recorder:
             _call("cuGraphLaunch", executable, c_void_p(torch_private.current_stream(self._index)))
             return output
 
-        weakref.finalize(replay, driver.library().cuGraphExecDestroy, executable).atexit = False
+        weakref.finalize(replay, _destroy, executable, constants).atexit = False
         return replay
 
     def mark(self) -> None:

@@ -20,7 +20,7 @@ def decode(steps: Steps, chooser: Chooser, stopping: Stopping, streamer: Any, in
     recorder, pieces, length = steps.recorder, [input_ids], input_ids.shape[1]
     logits = steps.run(input_ids[:, -1:])
     while True:
-        tokens = stopping.padded(chooser.choose(pieces[0], logits))
+        tokens = stopping.padded(chooser.choose(pieces[0], length, logits))
         column, length = tokens[:, None], length + 1
         pieces.append(column)
         if chooser.reads_ids or stopping.reads_ids:

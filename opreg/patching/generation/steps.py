@@ -3,33 +3,33 @@
 A graph serves until the cache's room is used up. Then the cache grows, and the forward is captured again.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.masking_utils import create_masks_for_generate
 
 from opreg.patching.decode_ops import decode_ops
 from opreg.patching.generation import log, obstacles, python_state
-from opreg.patching.generation.cache import StepCache, layers_with_keys, recurrent_states
+from opreg.patching.generation.cache import StepCache, checked_length, recurrent_states
 from opreg.patching.generation.graph import Recorder
 from opreg.patching.generation.inputs import Inputs
+from opreg.patching.generation.masking import NoMask, StaticMask
 from opreg.patching.guards import Refusal
-from opreg.patching.placeholders import PlaceholderUsed, mask_placeholder
+from opreg.patching.placeholders import PlaceholderUsed
 
-# A cache grows by a share of its length, but by enough tokens to make a capture's time small beside theirs.
-LEAST_ROOM, GROWTH = 256, 0.25
-# Between a replay's logits and an eager step's, as a share of their norm. Attention's kernels may differ, but a kernel
-# that the graph lacks leaves no likeness.
+LEAST_ROOM = 256  # steps, beside which a capture takes little time. Later there is room for as many as have been taken
+# Between a replay's logits and an eager step's, as a share of their norm. The two may attend with different kernels,
+# but a kernel that the graph lacks leaves no likeness.
 MOST_DIFFERENCE = 0.25
 
 
 class Steps:
     """Up to `most` decode steps. Raises Refusal, and leaves the model and its cache as they were, if it cannot."""
+
+    masking: NoMask | StaticMask
+    _replay: Callable[[], Tensor]
 
     def __init__(self, model: Any, inputs: Inputs, most: int, recorder: Recorder, is_returned: bool) -> None:
         self.recorder, self._model, self._inputs, self._most = recorder, model, inputs, most
@@ -37,26 +37,19 @@ class Steps:
         self._modules = obstacles.checked_modules(model, self._tokens.device)
         self._foreign = python_state.foreign_forwards(self._modules)
         self._fast = nullcontext() if self._foreign else decode_ops(self._modules, len(self._tokens))
-        layers = layers_with_keys(inputs.cache)
-        self._first_length = next((layer.get_seq_length() for layer in layers.values()), 0)
-        self._states = recurrent_states(inputs.cache)
-        self._masks: dict[str | None, Any] = {}
+        length, self._states = checked_length(inputs.cache, inputs.attention_mask), recurrent_states(inputs.cache)
         self._taken = self._start = self._end = 0  # steps: so far, and at either end of the present graph's room
-        self._padding = _left_padding(inputs.attention_mask, self._first_length + 1) if layers else []
         try:
-            self._windows: list[int | None] | None = self._paged_windows()
+            self.masking = NoMask(model, inputs, length, most)
             self._begin()
-            self.description = "on a paged cache"
+            return
         except PlaceholderUsed as cause:
-            if not self._takes_static_cache():
-                raise Refusal(str(cause)) from None
-            self._windows, self.description = None, f"on a masked cache, because {cause}"
-        if self._windows is None:
-            self._begin()
+            self.masking = StaticMask(model, inputs, self._foreign, cause)
+        self._begin()  # outside the handler, whose traceback holds the first attempt's cache
 
     @property
     def can_run_ahead(self) -> bool:
-        """Whether the next step is cheap to run and can be taken back. A recurrent state cannot be."""
+        """Whether the next step needs no capture, and can be taken back. A recurrent state cannot be."""
         return self._taken < self._end and not (self._states and self._is_returned)
 
     def run(self, tokens: Tensor) -> Tensor:
@@ -64,8 +57,7 @@ class Steps:
         if self._taken == self._end:
             self._grow()
         self._tokens.copy_(tokens)
-        if self._windows is None:
-            self._update_masks()
+        self.masking.update(self._cache)
         logits = self._replay()
         self._taken += 1
         return logits
@@ -75,26 +67,9 @@ class Steps:
 
     def close(self) -> None:
         """Leave the stock cache as the stock loop would."""
-        self._cache.hand_back(self._taken - self._start, compact=self._is_returned)
+        if "_cache" in vars(self):  # unless growing it has failed
+            self._cache.hand_back(self._taken - self._start, compact=self._is_returned)
         vars(self).clear()  # frees the graph at once, even if a traceback holds this object
-
-    def _takes_static_cache(self) -> bool:
-        """Whether the model knows that spare rows are not keys. transformers says so, but only of its own code."""
-        sees_cache = any(len(inspect.signature(forward).parameters) > 2 for forward in self._foreign)
-        return self._model._can_compile_fullgraph and not sees_cache
-
-    def _paged_windows(self) -> list[int | None]:
-        """Each layer's window. As for a static cache, the config says which mask the model would build for it."""
-        config, cache = self._model.config.get_text_config(decoder=True), self._inputs.cache
-        if self._padding is None:
-            raise PlaceholderUsed("its mask has a hole")
-        chunk = getattr(config, "attention_chunk_size", None)
-        if chunk and self._first_length + self._most > chunk:
-            raise PlaceholderUsed("it attends in chunks")
-        # A cache that was made without a config keeps all keys, even for a layer whose mask has a window.
-        typed = cache if cache.layer_class_to_replicate is None else DynamicCache(config=config)
-        windows = [getattr(layer, "sliding_window", None) for layer in typed.layers]
-        return windows + [None] * (len(cache.layers) - len(windows))
 
     def _grow(self) -> None:
         del self._replay
@@ -107,28 +82,35 @@ class Steps:
 
     def _begin(self) -> None:
         """Make room in the cache, and capture a step on it."""
-        inputs, batch, device = self._inputs, len(self._tokens), self._tokens.device
-        room = min(self._most - self._taken, max(LEAST_ROOM, int(GROWTH * (self._first_length + self._taken))))
-        self._start, self._end = self._taken, self._taken + room
-        positions = None if inputs.position_ids is None else inputs.position_ids + self._taken
-        self._cache = StepCache(inputs.cache, batch, room, positions, device, self._windows, self._padding or [])
-        self._arguments = inputs.constants | {"input_ids": self._tokens, inputs.cache_name: self._cache.for_model}
-        if positions is not None:
-            self._arguments["position_ids"] = self._cache.positions
+        self._make_room()
+        inputs, cache = self._inputs, self._cache
+        self._arguments = inputs.constants | {"input_ids": self._tokens, inputs.cache_name: cache.for_model}
+        if cache.positions is not None:
+            self._arguments["position_ids"] = cache.positions
         try:
-            if self._windows is None:
-                self._masks = {}
-                self._update_masks()
-                self._arguments["attention_mask"] = self._masks.get(None, self._masks)
-            elif self._first_length:  # which a model without attention does not have
-                self._arguments["attention_mask"] = mask_placeholder(batch, torch.bool, device)
+            self._arguments["attention_mask"] = self.masking.argument(cache)
             self._replay = self._capture()
         except BaseException as error:
             torch.clear_autocast_cache()  # it may hold casts that were recorded and will never run
-            self._cache.forget_writes()
             if isinstance(error, Exception) and not isinstance(error, Refusal):
                 raise Refusal(_failure(error)) from error
             raise
+
+    def _make_room(self) -> None:
+        """Where memory is short, less room is tried, so that a call that fits with the stock loop fits here too."""
+        inputs, room = self._inputs, min(self._most - self._taken, max(LEAST_ROOM, self._taken))
+        positions = None if inputs.position_ids is None else inputs.position_ids + self._taken
+        for name in ("_arguments", "_cache"):
+            vars(self).pop(name, None)  # so that the old rows are freed, layer by layer
+        self._start = self._taken
+        while True:
+            try:
+                self._cache = StepCache(inputs.cache, self._tokens, positions, room, self.masking.paging)
+                break
+            except torch.OutOfMemoryError:
+                if not (room := room // 2):
+                    raise
+        self._end = self._taken + room
 
     def _capture(self) -> Callable[[], Tensor]:
         """Capture a step. Code that is not known to capture well first runs eagerly, and a replay must agree with that.
@@ -137,7 +119,7 @@ class Steps:
         """
         owners = [*self._modules, self._cache.for_model, *self._cache.for_model.layers]
         with python_state.unchanged(owners, self._foreign, self._model.training):
-            eager = self._without_effect(self._step) if self._foreign or self._windows is None else None
+            eager = self._without_effect(self._step) if self._foreign or not self.masking.paging else None
             replay = self.recorder.capture(self._step)
         if eager is not None and not (self._without_effect(replay) - eager).norm() <= MOST_DIFFERENCE * eager.norm():
             raise Refusal("a replay of its forward gives other logits than the forward does")
@@ -148,47 +130,18 @@ class Steps:
         states = [*self._states, self._cache.counters]
         before = [state.clone() for state in states]
         try:
-            return step().to(torch.float32, copy=True).nan_to_num(torch.nan, 0, 0)
+            return step().float().nan_to_num(torch.nan, 0, 0)
         finally:
             for state, values in zip(states, before):
                 state.copy_(values)
 
     def _step(self) -> Tensor:
-        with self._fast:
+        with self._cache.step(), self._fast:
             output = self._model(**self._arguments, return_dict=True)
+            logits = output.logits[:, -1]
         if output.get(self._inputs.cache_name, self._cache.for_model) is not self._cache.for_model:
             raise Refusal("its forward returns another cache than it was given")
-        self._cache.advance()
-        return output.logits[:, -1]
-
-    def _update_masks(self) -> None:
-        """Build the next step's masks as transformers does for a static cache, into the graph's own tensors."""
-        model, inputs, batch, device = self._model, self._inputs, len(self._tokens), self._tokens.device
-        padding = torch.ones(batch, max(self._cache.end, 1), dtype=torch.bool, device=device)
-        if inputs.attention_mask is not None:
-            padding[:, : inputs.attention_mask.shape[1]] = inputs.attention_mask
-        masks = getattr(model, "create_masks_for_generate", create_masks_for_generate)(
-            config=model.config, inputs_embeds=torch.empty(batch, 1, 0, dtype=model.dtype, device=device),
-            attention_mask=padding, position_ids=self._cache.positions, **{inputs.cache_name: self._cache.for_model},
-        )  # fmt: skip
-        for name, mask in (masks if isinstance(masks, dict) else {None: masks}).items():
-            if mask is None and name in (None, "full_attention", "sliding_attention", "chunked_attention"):
-                raise Refusal("its attention takes no mask that could hide the spare rows of a cache")
-            if self._masks.get(name) is None:
-                self._masks[name] = mask.contiguous() if isinstance(mask, Tensor) else mask
-            else:
-                self._masks[name].copy_(mask)
-
-
-def _left_padding(mask: Tensor | None, length: int) -> list[int] | None:
-    """The tokens of padding before each sequence, or None if there is any after a token."""
-    if mask is None:
-        return []
-    if mask.shape[1] != length:
-        raise Refusal("its mask and its cache differ in length")
-    kept = mask.cpu().numpy() != 0
-    first = kept.argmax(1)
-    return first.tolist() if (kept.sum(1) == length - first).all() else None
+        return logits
 
 
 def _failure(error: Exception) -> str:

@@ -80,17 +80,18 @@ class _Takeover:
         model, config = self.model, self.config
         stopping = Stopping(self.criteria.stock, self.criteria.result, config._pad_token_tensor)
         most_steps = stopping.max_length - input_ids.shape[1]
+        if most_steps < FEWEST_STEPS:
+            log_stock_loop(model, "it has too few tokens to make")
+            return None
         with graph.recorder(input_ids.device) as recorder:
             try:
-                if most_steps < FEWEST_STEPS:
-                    raise Refusal("it has too few tokens to make")
                 inputs = read_inputs(model, input_ids, kwargs, prepared, stopping.max_length)
                 is_returned = config.return_dict_in_generate or getattr(inputs.cache, "_is_user_defined", False)
                 steps = Steps(model, inputs, most_steps, recorder, is_returned)
             except Refusal as refusal:
                 log_stock_loop(model, refusal)
                 return None
-            log.info("%s.generate replays a CUDA graph, %s", type(model).__name__, steps.description)
+            log.info("%s.generate replays a CUDA graph, %s", type(model).__name__, steps.masking.description)
             chooser = Chooser(self.processors.stock, config, self.processors.given, self.processors.result)
             with closing(steps):
                 sequences = decode(steps, chooser, stopping, self.streamer, input_ids)
