@@ -211,6 +211,8 @@ struct MBarrier {
   void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+  // Keeps the phase open until this many more bytes have been delivered, without arriving.
+  void expect_tx(int bytes) { asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory"); }
   // Stores `value` at `address` in the distributed shared memory of the block `rank`, and counts the bytes at that
   // block's barrier. Unlike `cluster_sync`, this does not also wait for the thread's stores to global memory.
   void store_async(int rank, float* address, float value) {
@@ -282,6 +284,58 @@ inline void cp_async(void* to, const void* from, bool predicate) {
 inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Describes a tensor of 16-bit elements to the Tensor Memory Accelerator (TMA), which copies a *box* of it with one
+// instruction. It has four dimensions, the contiguous one first. In shared memory a box has the 128-byte swizzle.
+struct alignas(128) TensorMap {
+  u32 words[32];
+
+  // A warp builds the map in `scratch`, which is shared memory, and stores it here. The strides are in bytes.
+  void build(TensorMap& scratch, const void* data, const i64 (&sizes)[4], const i64 (&strides)[3], const i64 (&box)[4]) {
+    const u64 at = shared_address(&scratch);
+    scratch.words[threadIdx.x % 32] = 0;
+    __syncwarp();
+#define REPLACE(field, operands, ...) asm volatile("tensormap.replace.tile." field " [%0], " operands ";" ::"l"(at), __VA_ARGS__ : "memory")
+#define FIELD(name, bits) #name ".shared::cta.b1024.b" #bits
+#define DIMENSION(d) \
+  REPLACE(FIELD(global_dim, 32), #d ", %1", "r"(u32(sizes[d]))); \
+  REPLACE(FIELD(box_dim, 32), #d ", %1", "r"(u32(box[d]))); \
+  REPLACE(FIELD(element_stride, 32), #d ", %1", "r"(1));
+#define STRIDE(d) REPLACE(FIELD(global_stride, 64), #d ", %1", "l"(strides[d]));
+    if (threadIdx.x % 32 == 0) {
+      constexpr int HIGHEST_DIMENSION = 3, UINT16 = 1, SWIZZLE_128 = 3;
+      REPLACE(FIELD(global_address, 64), "%1", "l"(data));
+      REPLACE(FIELD(rank, 32), "%1", "n"(HIGHEST_DIMENSION));
+      DIMENSION(0) DIMENSION(1) DIMENSION(2) DIMENSION(3) STRIDE(0) STRIDE(1) STRIDE(2)
+      REPLACE(FIELD(elemtype, 32), "%1", "n"(UINT16));
+      REPLACE(FIELD(swizzle_mode, 32), "%1", "n"(SWIZZLE_128));
+    }
+#undef STRIDE
+#undef DIMENSION
+#undef FIELD
+#undef REPLACE
+    __syncwarp();
+    asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+                 ::"l"(this), "l"(at) : "memory");
+  }
+
+  // A thread must call this before its first `load_async`: the TMA may have cached an earlier map at this address.
+  void acquire() const { asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this) : "memory"); }
+
+  // Starts to copy the box at these coordinates, with zeros outside the tensor, and counts its bytes at `barrier`.
+  void load_async(void* to, MBarrier& barrier, int x, int y, int z, int w) const {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+  }
+};
+
+// Sixteen bytes of global memory as one atomic access, which other blocks may race with. It orders nothing else.
+inline void store_relaxed(void* address, u64 low, u64 high) {
+  asm volatile("{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::"l"(address), "l"(low), "l"(high) : "memory");
+}
+inline void load_relaxed(const void* address, u64& low, u64& high) {
+  asm volatile("{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }" : "=l"(low), "=l"(high) : "l"(address) : "memory");
+}
 
 // Adds four floats to global memory, atomically and without waiting.
 inline void red_add_v4(float* to, const float* terms) {
