@@ -198,6 +198,7 @@ def test_one_graph_serves_any_lengths(gpu, backend):
         out = attend(q, k, v, ends)
         return out, *torch.autograd.grad(out, (q, k, v), grad.to(q.dtype)), decode(q[:3], *caches, lengths, table)
 
+    torch.autograd.grad((q[0] @ q[0].T).sum(), q)  # cuBLAS cannot make each thread's handle during a capture
     gc.collect()  # an earlier test's graph would spoil the capture, if it were freed during it
     with opreg.use_backend(f"{backend},auto"), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = step(opreg.ops.packed_attention, opreg.ops.paged_attention, q, k, v, caches)
