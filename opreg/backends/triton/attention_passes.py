@@ -39,7 +39,7 @@ from opreg.backends.triton.attention_tiles import (
     masked_scores,
     recompute,
 )
-from opreg.backends.triton.common import LOG2E, dot, round_to, runtime_range
+from opreg.backends.triton.common import LOG2E, cast_all, dot, round_to, runtime_range
 from opreg.backends.triton.online_softmax import add_keys, no_keys_yet, total
 from opreg.backends.triton.rows import Shape
 
@@ -181,14 +181,6 @@ def _dbias(
 
 
 @triton.jit
-def _cast_all(numbers: tl.tuple, DTYPE: constexpr) -> tl.tuple:
-    result = ()
-    for i in tl.static_range(len(numbers)):
-        result += (tl.cast(numbers[i], DTYPE),)
-    return result
-
-
-@triton.jit
 def attention_pass(
     q: tensor, k: tensor, v: tensor, mask: tensor, bias0: tensor, bias1: tensor, out: tensor, row_stats: tensor,
     remainder: tensor, grad: tensor, delta: tensor, result0: tensor, result1: tensor,
@@ -202,9 +194,9 @@ def attention_pass(
     EACH: constexpr = len(batches.sizes) + 3  # with the offset, and the two strides within a matrix
     all_strides = ()
     for i in tl.static_range(len(strides) // EACH):
-        all_strides += (_cast_all(strides[i * EACH : (i + 1) * EACH], INDEX),)
-    operands = bases, all_strides, _cast_all(batches.sizes, INDEX)
-    seqlen_q, seqlen_k, head_dim, head_dim_v = _cast_all(sizes, tl.int32)
+        all_strides += (cast_all(strides[i * EACH : (i + 1) * EACH], INDEX),)
+    operands = bases, all_strides, cast_all(batches.sizes, INDEX)
+    seqlen_q, seqlen_k, head_dim, head_dim_v = cast_all(sizes, tl.int32)
     sizes = Sizes(seqlen_q, seqlen_k, head_dim, head_dim_v)
     group_size, splits, program = tl.cast(group_size, INDEX), tl.cast(splits, INDEX), tl.program_id(0)
 

@@ -112,3 +112,11 @@ def matrix_pointers(
         pointers = row_pointers(base, offset + col * strides[1], row, strides[0], VEC)
         in_bounds = (row < as_multiple(shape[0] + FACTOR - 1, FACTOR)) & (col < shape[1])
     return pointers, in_bounds
+
+
+@triton.jit
+def cast_all(numbers: tl.tuple, DTYPE: constexpr) -> tl.tuple:
+    result = ()
+    for i in tl.static_range(len(numbers)):
+        result += (tl.cast(numbers[i], DTYPE),)  # type: ignore[assignment]
+    return result

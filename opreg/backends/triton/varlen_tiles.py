@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from opreg.backends.triton.common import as_multiple, round_to, row_pointers, tanh
+from opreg.backends.triton.common import as_multiple, cast_all, round_to, row_pointers, tanh
 
 SEARCH_WIDTH = constexpr(128)  # boundaries that a program compares at once
 
@@ -53,11 +53,7 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def as_int32(sizes: Sizes) -> Sizes:
-    sequences, tokens, keys, kv_heads, before, after = sizes
-    return Sizes(
-        tl.cast(sequences, tl.int32), tl.cast(tokens, tl.int32), tl.cast(keys, tl.int32),
-        tl.cast(kv_heads, tl.int32), tl.cast(before, tl.int32), tl.cast(after, tl.int32),
-    )  # fmt: skip
+    return Sizes(*cast_all(sizes, tl.int32))
 
 
 @triton.jit
