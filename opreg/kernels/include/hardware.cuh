@@ -280,6 +280,13 @@ MMA_SYNC(bfloat16, "bf16")
 inline void cp_async(void* to, const void* from, bool predicate) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(predicate ? 16 : 0) : "memory");
 }
+// The same for bytes that are read only once. The L2 evicts them first, and so keeps code and indices.
+inline void cp_async_evict_first(void* to, const void* from, bool predicate) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               ::"r"(shared_address(to)), "l"(from), "r"(predicate ? 16 : 0), "l"(policy) : "memory");
+}
 // Closes a group of this thread's copies. `cp_async_wait` waits for all groups but the latest PENDING.
 inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
