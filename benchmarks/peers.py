@@ -132,7 +132,58 @@ def varlen_attn(q, k, v, cu_seqlens):
     return partial(varlen_attn, q, k, v, cu_seqlens, cu_seqlens, longest, longest, window_size=(-1, 0), **grouped)
 
 
+def flash_attention_3(q, k, v, cu_seqlens):
+    from vllm.vllm_flash_attn import flash_attn_varlen_func  # vLLM's build of it, which has no backward
+
+    longest = int(cu_seqlens.diff().max())
+    attend = partial(flash_attn_varlen_func, q, k, v, longest, cu_seqlens, longest, cu_seqlens, causal=True)
+    return None if q.requires_grad else partial(attend, fa_version=3)
+
+
+def flash_attention_3_decode(q, k_cache, v_cache, lengths, block_table):
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    if k_cache.dtype != q.dtype:
+        return None  # it would need the queries in fp8 too
+    (batch, heads, size), (_, page_size, kv_heads, _), longest = q.shape, k_cache.shape, int(lengths.max())
+    ends = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    plan = get_scheduler_metadata(
+        batch, 1, longest, heads, kv_heads, size, lengths, q.dtype, cu_seqlens_q=ends, page_size=page_size, causal=True
+    )
+    options = dict(seqused_k=lengths, block_table=block_table, scheduler_metadata=plan, causal=True, fa_version=3)
+    return partial(flash_attn_varlen_func, q, k_cache, v_cache, 1, ends, longest, **options)
+
+
+@cache
+def flashinfer_workspace(device):
+    return torch.zeros(128 << 20, dtype=torch.uint8, device=device)
+
+
+def flashinfer_prefill(q, k, v, cu_seqlens, backend="auto"):
+    from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
+
+    if q.requires_grad:
+        return None
+    wrapper = BatchPrefillWithRaggedKVCacheWrapper(flashinfer_workspace(q.device), backend=backend)
+    wrapper.plan(cu_seqlens, cu_seqlens, q.shape[1], *k.shape[1:], causal=True, q_data_type=q.dtype)
+    return partial(wrapper.run, q, k, v)
+
+
+def flashinfer_decode(q, k_cache, v_cache, lengths, block_table, tensor_cores=True):
+    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+    _, page_size, kv_heads, size = k_cache.shape
+    counts = (lengths + page_size - 1) // page_size
+    pages = block_table[torch.arange(block_table.shape[1], device=q.device) < counts[:, None]]
+    ends, in_last_page = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), (lengths - 1) % page_size + 1
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(flashinfer_workspace(q.device), use_tensor_cores=tensor_cores)
+    dtypes = dict(q_data_type=q.dtype, kv_data_type=k_cache.dtype)
+    wrapper.plan(ends, pages, in_last_page, q.shape[1], kv_heads, size, page_size, **dtypes)
+    return partial(wrapper.run, q, (k_cache, v_cache))
+
+
 LIBRARIES = {
+    "fa3": ("vllm", {"packed_attention": flash_attention_3, "paged_attention": flash_attention_3_decode}),
     "varlen_attn": ("torch", {"packed_attention": varlen_attn}),
     "trifast": ("trifast", {"attention": trifast}),
     "cuequivariance": ("cuequivariance_torch", {"attention": cuequivariance}),
@@ -158,6 +209,8 @@ LIBRARIES = {
             "gelu_and_mul": flashinfer_gated("gelu_and_mul"),
             "rms_norm": flashinfer_rms_norm,
             "add_rms_norm": flashinfer_rms_norm,
+            "packed_attention": flashinfer_prefill,
+            "paged_attention": flashinfer_decode,
         },
     ),
 }
