@@ -13,8 +13,9 @@ from opreg.ops.packed import packed_attention, packed_attention_backward
 from opreg.problems.packed import Packed, PackedBackward
 
 # By the width of a tile. Two of the stages for queries hold a pair of operands, and so do two of those for keys.
-DQ_TILES = {64: Tile(3, 64, 12, 4, 32), 128: Tile(2, 64, 8, 2, 40), 256: Tile(1, 64, 4, 2, 0)}
-DKV_TILES = {64: Tile(2, 64, 12, 4, 40), 128: Tile(2, 64, 8, 2, 24), 256: Tile(1, 64, 4, 2, 0)}
+DQ_TILES = {64: Tile(3, 96, 8, 4, 24), 128: Tile(3, 64, 6, 2, 24), 256: Tile(1, 64, 4, 2, 0)}
+DKV_TILES = {64: Tile(2, 128, 8, 4, 24), 128: Tile(2, 64, 8, 2, 24), 256: Tile(1, 64, 4, 2, 0)}
+DV_TILE = Tile(2, 64, 4, 1, 40)  # for dv alone, which needs no rows of v
 RECORD_FLOATS = 4  # of the struct `RowRecord`
 
 
@@ -40,7 +41,8 @@ def _backward(problem: PackedBackward, gpu: Gpu) -> list[Launch]:
     def one_pass(operands: Operands, tile: Tile, first: TensorSpec | None, second: TensorSpec | None) -> list[Launch]:
         by_key = operands.constants["BY_KEY"]
         rows = problem.k.shape[0] if by_key else tokens * problem.group
-        work_list, planning = prefill.plan(problem, operands, rows, tile.block_m, gpu)
+        columns = (problem.q, problem.grad) if by_key else (problem.k, problem.v)
+        work_list, planning = prefill.plan(problem, operands, rows, columns, tile, gpu)
         arguments: Struct = dict(
             batch=operands.inputs["batch"], rows=keys if by_key else queries, columns=queries if by_key else keys,
             d_first=heads_of(first), d_second=heads_of(second), out=heads_of(problem.out),
@@ -54,8 +56,9 @@ def _backward(problem: PackedBackward, gpu: Gpu) -> list[Launch]:
 
     operands = varlen.operands_of(problem)
     launches = one_pass(operands, DQ_TILES[width], dq, None)
-    for gradients in [(dk, dv)] if width <= 128 else [(dk, None), (None, dv)]:
-        launches += one_pass(_by_key(problem, operands), DKV_TILES[width], *gradients)
+    launches += one_pass(_by_key(problem, operands), DKV_TILES[width], dk, dv if width <= 128 else None)
+    if width > 128:
+        launches += one_pass(_by_key(problem, operands), DV_TILE, None, dv)
     return [*launches, column_sums(sink_terms, d_sinks, None)] if d_sinks else launches
 
 

@@ -1,8 +1,10 @@
 """Schedules kernels/varlen_plan.cu and varlen_forward.cu, for packed attention and for prompts in a paged cache."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from opreg.backends.cuda.rows import source
 from opreg.backends.cuda.varlen import Operands, Struct, operands_of
@@ -29,21 +31,37 @@ class Tile(NamedTuple):
 TILES = {64: Tile(3, 128, 6, 2, 32), 128: Tile(2, 128, 4, 2, 56), 256: Tile(2, 64, 4, 1, 56)}
 L2_BYTES = 16 << 20  # of keys and values that the blocks share at a time. Each half of the L2 keeps its own copy
 PLAN_THREADS = 256
-ROW_TILE_BYTES, COUNTS_BYTES = 32, 256  # of the structs `RowTile` and `WorkList::Counts`
+ROW_TILE_BYTES, HEADER_BYTES = 32, 512  # of the structs `RowTile` and `WorkList::Header`
 
 
-def plan(problem: Packed | Paged, operands: Operands, rows: int, block_m: int, gpu: Gpu) -> tuple[Struct, Launch]:
-    """The struct `WorkList` for a persistent kernel over `rows` rows of each key head, and the launch that fills it."""
+def _mapped(x: Tensor, kv_heads: int, block_n: int) -> Struct:
+    """The struct `MappedTensor`, for boxes of 64 channels of `block_n` keys, or rows if `x` holds queries."""
+    pages, page_stride = (x.shape[0], x.stride(0)) if x.ndim == 4 else (1, 0)
+    group = min(x.shape[-2] // kv_heads, block_n)
+    return dict(
+        data=x, sizes=(x.shape[-1], x.shape[-2], x.shape[-3], pages),
+        strides=(2 * x.stride(-2), 2 * x.stride(-3), 2 * page_stride), box=(64, group, block_n // group, 1),
+    )  # fmt: skip
+
+
+def plan(
+    problem: Packed | Paged, operands: Operands, rows: int, columns: Sequence[Tensor], tile: Tile, gpu: Gpu
+) -> tuple[Struct, Launch]:
+    """The struct `WorkList` for a persistent kernel, and the launch that fills it.
+
+    The kernel has `rows` rows for each key head, and steps through the pair `columns`, such as k and v.
+    """
     kv_heads, sequences, blocks = problem.k.shape[-2], problem.sequences + 2, gpu.multiprocessors
-    capacity = (rows // block_m + sequences) * kv_heads
-    tiles, counts = TensorSpec((capacity, ROW_TILE_BYTES), torch.uint8), TensorSpec((COUNTS_BYTES,), torch.uint8)
-    work_list: Struct = {"tiles": tiles, "counts": counts, "capacity": capacity}
+    capacity = (rows // tile.block_m + sequences) * kv_heads
+    tiles, header = TensorSpec((capacity, ROW_TILE_BYTES), torch.uint8), TensorSpec((HEADER_BYTES,), torch.uint8)
+    work_list: Struct = {"tiles": tiles, "header": header, "capacity": capacity}
     key_bytes, each = 2 * (problem.k.shape[-1] + problem.v.shape[-1]), ceil_div(sequences, blocks)
     arguments = dict(
-        batch=operands.inputs["batch"], table=operands.inputs["table"], list=work_list, kv_heads=kv_heads,
+        batch=operands.inputs["batch"], table=operands.inputs["table"],
+        mapped=tuple(_mapped(x, kv_heads, tile.block_n) for x in columns), list=work_list, kv_heads=kv_heads,
         section_keys=L2_BYTES // key_bytes, sequences_each=each, persistent_blocks=blocks,
     )  # fmt: skip
-    constants, grid = operands.constants | {"BLOCK_M": block_m, "THREADS": PLAN_THREADS}, ceil_div(sequences, each)
+    constants, grid = operands.constants | {"BLOCK_M": tile.block_m, "THREADS": PLAN_THREADS}, ceil_div(sequences, each)
     return work_list, Launch(source("varlen_plan"), constants, grid, PLAN_THREADS, arguments, pdl=True)
 
 
@@ -76,7 +94,7 @@ def persistent(
 def launches(problem: Packed | Paged, gpu: Gpu) -> list[Launch]:
     constants, inputs, output = operands = operands_of(problem)
     tile = TILES[width := width_of(problem)]
-    work_list, planning = plan(problem, operands, problem.q.shape[0] * problem.group, tile.block_m, gpu)
+    work_list, planning = plan(problem, operands, problem.q.shape[0] * problem.group, (problem.k, problem.v), tile, gpu)
     constants = constants | {"REMAINDER": output["remainder"] is not None}
     arguments: Struct = {"in": inputs, "output": output, "list": work_list}
     return [planning, persistent("varlen_forward", constants, arguments, width, tile, gpu)]

@@ -132,6 +132,8 @@ add_record(
             "fused-projection": _fused_projection,
             "long": _call([3000, 1, 129, 1500], 8, 2, 128),
             "long-window": _call([3000, 700], 14, 2, 64, window=513, softcap=30.0, sinks=(14,)),
+            "long-narrow-heads": _call([2000, 300], 8, 2, 64),
+            "long-peaked": _call([900], 4, 1, 128, q=times(4, 900, 4, 128)),
             "wide-heads": _call([600, 300], 4, 2, 256),
             "sequences-20000": _call([0] * 19_900 + [3] * 100, 2, 1, 64),
         },

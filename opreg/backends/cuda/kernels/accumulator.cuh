@@ -13,6 +13,7 @@ template <class Op> float quad_reduce(float value, Op op) {
   return op(value, __shfl_xor_sync(~0u, value, 2));
 }
 inline float quad_sum(float value) { return quad_reduce(value, [](float a, float b) { return a + b; }); }
+inline float quad_max(float value) { return quad_reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
 
 // COUNT consecutive registers of an array, as the array that one instruction takes.
 template <int COUNT, class U> auto& slice(U* registers, int first) { return reinterpret_cast<U(&)[COUNT]>(registers[first]); }

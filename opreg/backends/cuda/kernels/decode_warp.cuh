@@ -4,6 +4,8 @@
 //
 // An fp8 cache is widened in registers. ldmatrix moves pairs of bytes, so that a thread gets four neighbouring channels
 // where a 16-bit cache gives it two and two. The queries and the result use the same order, and nothing is shuffled.
+// One instruction makes two float16 of them, and it would take four to make bfloat16. So the products are in float16,
+// and powers of two bring the queries and the weights into its range.
 //
 // Constants: BLOCK_N, the keys in a tile; STAGES; those of decode_splits.cuh.
 #pragma once
@@ -13,11 +15,14 @@
 constexpr bool FP8 = is_fp8<KV>;
 // An ldmatrix takes 32 bytes from each of 16 keys, which is SPAN channels.
 constexpr int SPAN = 32 / sizeof(KV), K_SPANS = ceil_div(K_BYTES, 32), V_SPANS = ceil_div(V_BYTES, 32);
-constexpr int THREAD_ROWS = ROWS > 8 ? 2 : 1;
+constexpr int K_STEPS = K_SPANS * SPAN / 16, THREAD_ROWS = ROWS > 8 ? 2 : 1;
+
+constexpr bool NARROWS = FP8 && !same_type<T, half>;
+constexpr float WEIGHT_SCALE = NARROWS ? 0x1p14f : 1.f;  // no weight exceeds exp(MAX_GAP)
 
 struct Stage {
-  SwizzledTile<BLOCK_N, K_BYTES> k;
-  SwizzledTile<BLOCK_N, V_BYTES> v;
+  SwizzledTile<BLOCK_N, K_BYTES, true> k;
+  SwizzledTile<BLOCK_N, V_BYTES, true> v;
 };
 
 union WarpMemory {
@@ -34,12 +39,7 @@ union WarpMemory {
   }
 };
 
-// Two fp8 numbers as two of T, which holds them exactly.
-inline u32 widened(u16 pair) {
-  const u32 halves = fp8_to_halves(float8_e4m3{}, pair);
-  if constexpr (same_type<T, half>) return halves;
-  return __byte_perm(__float_as_uint(half_to_float(halves)), __float_as_uint(half_to_float(halves >> 16)), 0x7632);
-}
+inline u32 widened(u16 pair) { return fp8_to_halves(float8_e4m3{}, pair); }
 
 class WarpAttention {
   const Inputs& in;
@@ -47,7 +47,8 @@ class WarpAttention {
   WarpMemory& memory;
   const int lane = threadIdx.x % 32;
   OnlineSoftmax<THREAD_ROWS> softmax;
-  u32 q[K_SPANS * SPAN / 16][4];
+  u32 q[K_STEPS][4];
+  float q_scale[THREAD_ROWS];  // what `narrow_queries` has divided each row by
   float out[V_SPANS * SPAN / 2] = {};
 
   void load_queries() {
@@ -55,11 +56,25 @@ class WarpAttention {
       const int row = lane / 4 + 8 * h;
       const int column = FP8 ? 2 * first_column() : first_column();
       const T* start = in.q.at(tile, row) + column;
-      UNROLLED(step, K_SPANS * SPAN / 16) UNROLLED(i, 2) {
+      UNROLLED(step, K_STEPS) UNROLLED(i, 2) {
         const int skipped = 16 * step + (FP8 ? 2 : 8) * i;
         const bool exists = tile.has(row) && skipped / 8 < HEAD_DIM / 8;
         q[step][2 * i + h] = h < THREAD_ROWS ? load<2, true>(start, skipped, 1, exists).words[0] : 0;
       }
+    }
+  }
+
+  // Converts each row from bfloat16 to float16, with its largest element between 2^14 and 2^15. That is exact for all
+  // elements above 2^-31 of the largest.
+  void narrow_queries() {
+    UNROLLED(h, THREAD_ROWS) {
+      auto element = [&](int i) { return Vec<T, 2>{q[i / 4][i / 2 % 2 * 2 + h]}[i % 2]; };
+      float largest = 0x1p-100f;
+      UNROLLED(i, 4 * K_STEPS) largest = fmaxf(largest, fabsf(element(i)));
+      const u32 exponent = (__float_as_uint(quad_max(largest)) >> 23) - 14;
+      const float factor = __uint_as_float(254 - exponent << 23);
+      q_scale[h] = __uint_as_float(exponent << 23);
+      UNROLLED(i, 2 * K_STEPS) q[i / 2][i % 2 * 2 + h] = round_pair(half{}, element(2 * i) * factor, element(2 * i + 1) * factor);
     }
   }
 
@@ -84,13 +99,18 @@ class WarpAttention {
       UNROLLED(n, 2) {
         auto& sum = slice<4>(scores, 8 * j + 4 * n);
         const u32* b = words + 2 * n;
-        if constexpr (FP8) UNROLLED(i, 2) mma_sync(T{}, sum, q[2 * span + i], widened(b[i]), widened(b[i] >> 16));
+        if constexpr (FP8) UNROLLED(i, 2) mma_sync(half{}, sum, q[2 * span + i], widened(b[i]), widened(b[i] >> 16));
         else mma_sync(T{}, sum, q[span], b[0], b[1]);
       }
     }
+    if (NARROWS) UNROLLED(i, BLOCK_N / 2) scores[i] *= q_scale[i / 2 % THREAD_ROWS];
   }
 
-  void add_values(Stage& stage, u32 (&weights)[BLOCK_N / 4]) {
+  void add_values(Stage& stage, float (&p)[BLOCK_N / 2]) {
+    u32 weights[BLOCK_N / 4];
+    UNROLLED(i, BLOCK_N / 2) p[i] *= WEIGHT_SCALE;
+    if constexpr (FP8) round_pairs<half>(weights, p);
+    else round_pairs<T>(weights, p);
     UNROLLED(j, BLOCK_N / 16) UNROLLED(span, V_SPANS) {
       u32 words[4];
       ldmatrix<true>(words, &stage.v.at(lane % 16, 2 * span + lane / 16) + 16 * 8 * j);
@@ -99,7 +119,7 @@ class WarpAttention {
         const u32* b = words + 2 * n;
         if constexpr (FP8) {  // a word has two channels of two keys: one product takes the even channels, and one the odd
           const u32 low = __byte_perm(b[0], 0, 0x3120), high = __byte_perm(b[1], 0, 0x3120);
-          UNROLLED(i, 2) mma_sync(T{}, slice<4>(out, 16 * span + 8 * n + 4 * i), a, widened(low >> 16 * i), widened(high >> 16 * i));
+          UNROLLED(i, 2) mma_sync(half{}, slice<4>(out, 16 * span + 8 * n + 4 * i), a, widened(low >> 16 * i), widened(high >> 16 * i));
         } else {
           mma_sync(T{}, slice<4>(out, 8 * span + 4 * n), a, b[0], b[1]);
         }
@@ -114,7 +134,7 @@ class WarpAttention {
       if (row >= ROWS) continue;
       UNROLLED(j, V_SPANS * SPAN / 8) UNROLLED(e, 2) {
         const int channel = FP8 ? j / 2 * 16 + 2 * (first_column() + e) + j % 2 : 8 * j + first_column() + e;
-        memory.result.values[row][channel] = out[4 * j + 2 * h + e];
+        memory.result.values[row][channel] = out[4 * j + 2 * h + e] * (1 / WEIGHT_SCALE);
       }
       if (first_column() == 0) memory.result.row_max[row] = softmax.row_max[h], memory.result.row_sum[row] = row_sum;
     }
@@ -133,19 +153,22 @@ class WarpAttention {
     load_queries();
     __syncwarp();  // or the compiler would sink these loads to their uses, and they would wait for one another
     UNROLLED(i, STAGES) fetch(memory.stages[i], start + i * step, slots[i]);
+    if constexpr (Table::present) {  // a read of the table that missed the L2 would take longer than a tile
+#pragma unroll 1
+      for (i64 key = start + i64(STAGES + 1 + lane) * step; key < tile.end; key += 32 * step) in.table.prefetch(tile.origin, key);
+    }
+    if constexpr (NARROWS) narrow_queries();
 
     const KeyMask mask(in.batch, tile, lane / 4);
     Slot next = slots[STAGES];
     for (int key0 = start, i = 0; key0 < tile.end; key0 += step, i = i + 1 == STAGES ? 0 : i + 1) {
       float scores[BLOCK_N / 2] = {};
-      u32 weights[BLOCK_N / 4];
       cp_async_wait<STAGES - 1>();
       __syncwarp();
       multiply_keys(memory.stages[i], scores);
       softmax.add_keys(scores, mask, key0);
       softmax.rescale_sum(out);
-      round_pairs(weights, scores);
-      add_values(memory.stages[i], weights);
+      add_values(memory.stages[i], scores);
       __syncwarp();
       // The table is read a tile ahead of the copies, so that they never wait for it.
       const Slot slot = next;

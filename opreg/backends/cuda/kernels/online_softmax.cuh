@@ -24,11 +24,17 @@ struct ScoreScale {
   }
 };
 
+// A row's `row_max` is one of its scores, and at most this far below the highest. After the first few tiles it then
+// seldom moves, and nothing needs rescaling. With a wider gap, a key could take nearly all the weight without that being
+// exactly 1. Rounding it would then spoil the gradients, which are differences from that key's value.
+constexpr float MAX_GAP = 1.f;
+
 // ROWS is 2 for both of a thread's rows, or 1 if the second is padding, whose weights are then 0.
 template <int ROWS> struct OnlineSoftmax {
   ScoreScale scale;
   float row_max[ROWS], rescale[ROWS];
-  float row_sum[ROWS];  // each thread of a quad has part of it
+  float row_sum[ROWS];                     // each thread of a quad has part of it
+  bool has_moved = false, is_huge = true;  // any `row_max` of the warp
 
   explicit OnlineSoftmax(const Scoring& scoring) : scale(scoring) { UNROLLED(h, ROWS) row_max[h] = LOWEST, row_sum[h] = 0.f; }
 
@@ -36,17 +42,11 @@ template <int ROWS> struct OnlineSoftmax {
   template <int COUNT> void add_keys(float (&scores)[COUNT], const KeyMask& mask, int key0) {
     scale.cap(scores);
     mask.apply(scores, key0);
-    float factor = scale.unit * LOG2E, shift[ROWS];
-    UNROLLED(h, ROWS) {
-      float highest[] = {scores[2 * h], scores[2 * h + 1]};  // two chains, for half the latency
-      UNROLLED(j, COUNT / 4 - 1) UNROLLED(e, 2) highest[e] = fmaxf(highest[e], scores[4 * (j + 1) + 2 * h + e]);
-      const float tile_max = quad_reduce(fmaxf(highest[0], highest[1]), [](float a, float b) { return fmaxf(a, b); });
-      const float new_max = fmaxf(row_max[h], tile_max * scale.unit);
-      rescale[h] = exp_shifted(row_max[h], new_max), row_max[h] = new_max, row_sum[h] *= rescale[h];
-      shift[h] = new_max * -LOG2E;
-    }
+    update_max(scores);
     // Usually one instruction scales a score and subtracts the maximum.
-    if (__any_sync(~0u, fmaxf(fabsf(row_max[0]), fabsf(row_max[ROWS - 1])) > LARGEST_FUSED_MAX)) {
+    float factor = scale.unit * LOG2E, shift[ROWS];
+    UNROLLED(h, ROWS) shift[h] = row_max[h] * -LOG2E;
+    if (is_huge) {
       UNROLLED(i, COUNT) scores[i] = scores[i] * scale.unit - row_max[i / 2 % ROWS];
       UNROLLED(h, ROWS) shift[h] = 0.f;
       factor = LOG2E;
@@ -59,11 +59,28 @@ template <int ROWS> struct OnlineSoftmax {
   }
 
   template <int COUNT> void rescale_sum(float (&sum)[COUNT]) const {
-    UNROLLED(i, COUNT) if (i / 2 % 2 < ROWS) sum[i] *= rescale[i / 2 % 2];
+    if (has_moved) UNROLLED(i, COUNT) if (i / 2 % 2 < ROWS) sum[i] *= rescale[i / 2 % 2];
+  }
+
+ private:
+  template <int COUNT> void update_max(const float (&scores)[COUNT]) {
+    float own[ROWS];
+    UNROLLED(h, ROWS) {
+      float highest[] = {scores[2 * h], scores[2 * h + 1]};  // two chains, for half the latency
+      UNROLLED(j, COUNT / 4 - 1) UNROLLED(e, 2) highest[e] = fmaxf(highest[e], scores[4 * (j + 1) + 2 * h + e]);
+      own[h] = fmaxf(highest[0], highest[1]) * scale.unit;
+    }
+    has_moved = __any_sync(~0u, fmaxf(own[0] - row_max[0], own[ROWS - 1] - row_max[ROWS - 1]) > MAX_GAP);
+    if (!has_moved) return;
+    UNROLLED(h, ROWS) {
+      const float highest = quad_max(own[h]), new_max = highest - row_max[h] > MAX_GAP ? highest : row_max[h];
+      rescale[h] = exp_shifted(row_max[h], new_max), row_max[h] = new_max, row_sum[h] *= rescale[h];
+    }
+    is_huge = __any_sync(~0u, fmaxf(fabsf(row_max[0]), fabsf(row_max[ROWS - 1])) > LARGEST_FUSED_MAX);
   }
 };
 
-// Rounds an accumulator to T. Every four words are then the A operand of a product over 16 of its columns.
-template <int COUNT> void round_pairs(u32 (&words)[COUNT / 2], const float (&values)[COUNT]) {
-  UNROLLED(i, COUNT / 2) words[i] = round_pair(T{}, values[2 * i], values[2 * i + 1]);
+// Rounds an accumulator to U. Every four words are then the A operand of a product over 16 of its columns.
+template <class U, int COUNT> void round_pairs(u32 (&words)[COUNT / 2], const float (&values)[COUNT]) {
+  UNROLLED(i, COUNT / 2) words[i] = round_pair(U{}, values[2 * i], values[2 * i + 1]);
 }

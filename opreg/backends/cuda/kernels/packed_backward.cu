@@ -1,6 +1,6 @@
 // A pass of packed attention's backward, on Hopper's wgmma. The passes need no atomics, so gradients repeat bit for bit.
 //
-// A consumer warpgroup keeps 64 *rows* of a pair of operands, and steps through the other pair, 64 *columns* at a time:
+// A consumer warpgroup keeps 64 *rows* of a pair of operands, and steps through the other pair, BLOCK_N *columns* at a time:
 //
 //     scores = rows.first · columns.firstᵀ      p = the softmax's weights, from the forward's row_stats
 //     dp = rows.second · columns.secondᵀ        d_scores = p · (dp - delta)
@@ -36,17 +36,19 @@ class Consumer {
   // The record of the query that an accumulator's element i belongs to.
   const RowRecord& record(int i) const { return BY_KEY ? memory.records_at(kv_position)[i / 4 * 8 + first_column() + i % 2] : own[i / 2 % 2]; }
 
-  void load_row_stats(const RowTile& tile) {
-    UNROLLED(h, 2) {
-      own[h] = {0.f, infinity()};
-      if (tile.has(row(h))) own[h] = {args.row_stats[record_index(tile, h)], args.row_stats[args.tokens * args.heads + record_index(tile, h)]};
-    }
-  }
-
   // Whether one key has all the weight, as for a sequence's first query, to within the rounding of the forward's
   // exponents. dp - delta is then 0, but as a difference of two sums it would be that rounding.
-  static bool has_one_key(const RowRecord& query) {
-    return !Sinks::present && fabsf(query.log_sum) <= 0x1p-21f * fminf(fabsf(query.row_max) + 1.f, LARGEST_FUSED_MAX);
+  static bool has_one_key(float row_max, float log_sum) {
+    return !Sinks::present && fabsf(log_sum) <= 0x1p-21f * fminf(fabsf(row_max) + 1.f, LARGEST_FUSED_MAX);
+  }
+
+  void load_row_stats(const RowTile& tile) {
+    UNROLLED(h, 2) {
+      float row_max = 0.f, log_sum = infinity();
+      if (tile.has(row(h))) row_max = args.row_stats[record_index(tile, h)], log_sum = args.row_stats[args.tokens * args.heads + record_index(tile, h)];
+      const float offset = fabsf(row_max) > LARGEST_FUSED_MAX ? row_max : 0.f;
+      own[h] = {(row_max - offset) * LOG2E + log_sum, 0.f, offset, has_one_key(row_max, log_sum)};
+    }
   }
 
   // delta = grad · (out + remainder), from the stages that hold this consumer's rows of those two.
@@ -63,18 +65,23 @@ class Consumer {
       __syncwarp();
       queues.kv.release(kv_position++);
     }
-    UNROLLED(h, 2) own[h].dp_factor = !has_one_key(own[h]), own[h].delta = quad_sum(own[h].delta) * own[h].dp_factor;
+    UNROLLED(h, 2) own[h].delta = quad_sum(own[h].delta);
   }
 
   void store_records(const RowTile& tile) const {
     UNROLLED(h, 2) if (tile.has(row(h)) && lane % 4 == 0) {
       args.records[record_index(tile, h)] = own[h];
-      if (Sinks::present) args.sink_terms[record_index(tile, h)] = -own[h].delta * weight(args.sinks.number(tile.head(row(h)), 0.f), own[h]);
+      const float sink = args.sinks.number(tile.head(row(h)), 0.f) - own[h].offset;
+      if (Sinks::present) args.sink_terms[record_index(tile, h)] = -own[h].delta * fast_exp2(fmaf(sink, LOG2E, -own[h].shift));
     }
   }
 
-  // The score is rounded as the forward rounded its maximum, so their difference is right even if they are huge.
-  static float weight(float score, const RowRecord& query) { return fast_exp2(fmaf(score - query.row_max, LOG2E, -query.log_sum)); }
+  // Whether any of the queries in this warp's part of a step is special.
+  bool has_special_query() const {
+    bool any = !BY_KEY && (own[0].is_special() || own[1].is_special());
+    if (BY_KEY) UNROLLED(i, BLOCK_N / 32) any |= memory.records_at(kv_position)[32 * i + lane].is_special();
+    return __any_sync(~0u, any);
+  }
 
   // Starts the GEMM of one operand of the rows, 0 or 1, and the same one of the columns.
   template <int STEPS> void multiply(float (&product)[COUNT], int operand) {
@@ -87,13 +94,21 @@ class Consumer {
     u32 weights[COUNT / 2], d_scores[COUNT / 2];
     multiply<FIRST_STEPS>(scores, 0);
     if (D_FIRST) multiply<SECOND_STEPS>(dp, 1);
+    const bool is_special = CAPPED || has_special_query();  // a cap's slope would leave no registers for two paths
     wgmma_wait<D_FIRST>();
     fence_operand(scores);
     scale.cap(scores);
     mask.apply(scores, column0);
-    UNROLLED(i, COUNT) p[i] = weight(scores[i] * scale.unit, record(i));
-    if (D_SECOND) round_pairs(weights, p);
+    float factor = scale.unit * LOG2E;
+    UNROLLED(i, COUNT) p[i] = scores[i];
+    if (is_special) {  // a score is rounded as the forward rounded its maximum, so their difference is right even if they are huge
+      UNROLLED(i, COUNT) p[i] = p[i] * scale.unit - record(i).offset;
+      factor = LOG2E;
+    }
+    UNROLLED(i, COUNT) p[i] = fast_exp2(fmaf(p[i], factor, -record(i).shift));
+    if (D_SECOND) round_pairs<T>(weights, p);
     if (CAPPED) UNROLLED(i, COUNT) p[i] *= fmaxf(fmaf(-scores[i], scores[i], 1.f), 0.f);  // tanh's slope, or 0 if masked
+    if (D_FIRST && is_special) UNROLLED(i, COUNT) p[i] *= !record(i).is_flat;
     fence_operand(p);
 
     // As in the forward, a wait for a stage keeps ptxas from moving the next `wgmma_wait` above the exponentials.
@@ -102,11 +117,11 @@ class Consumer {
     if constexpr (D_FIRST) {
       wgmma_wait<D_SECOND>();
       fence_operand(dp);
-      UNROLLED(i, COUNT) dp[i] = p[i] * fmaf(dp[i], record(i).dp_factor, -record(i).delta);
-      round_pairs(d_scores, dp);
+      UNROLLED(i, COUNT) dp[i] = p[i] * (dp[i] - record(i).delta);
+      round_pairs<T>(d_scores, dp);
       accumulate(d_first, d_scores, queues.kv[kv_position]);
     }
-    if (is_last) queues.q.release(q_position++), queues.q.release(q_position++);
+    if (is_last) UNROLLED(i, ROW_OPERANDS) queues.q.release(q_position++);
     wgmma_wait();
     if (D_FIRST) fence_operand(d_first);
     if (D_SECOND) fence_operand(d_second);
@@ -118,7 +133,7 @@ class Consumer {
     if (!BY_KEY) load_row_stats(tile);
     if (steps > 0) {
       const KeyMask mask(args.batch, tile, row(0));
-      queues.q.wait(q_position), queues.q.wait(q_position + 1);
+      UNROLLED(i, ROW_OPERANDS) queues.q.wait(q_position + i);
       if (!BY_KEY) compute_delta(queues.q[q_position + 1]);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) step(mask, first_column_of(tile, steps, left), left == 1);

@@ -4,12 +4,20 @@
 #pragma once
 #include "varlen_producer.cuh"
 
-static_assert(BLOCK_N == 64 && STAGES % 2 == 0, "a stage holds one consumer's rows, and stages go in pairs");
+static_assert(BY_KEY || BLOCK_N >= 64, "a stage must hold one consumer's rows of the result");
+static_assert(STAGES % 2 == 0, "stages go in pairs");
+
+constexpr int ROW_OPERANDS = D_FIRST ? 2 : 1;  // only dp needs the second
 
 // What the gradients of a row's scores need. The pass for dq stores one for each row, and the pass by keys reads them.
+// A score's weight is 2^((score - offset) · log2(e) - shift).
 struct alignas(16) RowRecord {
-  float row_max, log_sum, delta;
-  float dp_factor;  // 1, or 0 if the gradients are known to be 0, and `delta` is 0 too
+  float shift, delta;
+  float offset;  // 0, but for a maximum that is too large to be part of `shift`
+  u32 is_flat;   // whether the scores' gradients are known to be 0
+
+  // Most rows need only the first two fields, which saves two instructions a score and half the reads of records.
+  bool is_special() const { return __float_as_uint(offset) | is_flat; }
 };
 
 // q and the incoming gradient, or k and v: the operands of the scores, and of their weights' gradient.
@@ -55,29 +63,35 @@ class BackwardProducer : TileProducer {
     }
   }
 
-  template <int BYTES> void load_columns(const Heads<const T>& from, i64 token, int head, bool exists, KeyTile& to) const {
-    const T* start = from.data + token * from.token_stride + head * from.head_stride;
-    to.gather_async<WARP_COLUMNS, BYTES>(warp * WARP_COLUMNS, exists ? start : nullptr);
+  // One operand, 0 or 1, of the columns from `first` on. The first operand brings their records.
+  template <int BYTES> void load_columns(int operand, const RowTile& tile, int first) {
+    const Heads<const T>& from = operand ? args.columns.second : args.columns.first;
+    const int own = warp * WARP_COLUMNS + lane % WARP_COLUMNS, first_head = tile.kv_head * COLUMN_GROUP;
+    const int token = tile.origin + u32(first + own) / COLUMN_GROUP, head = first_head + u32(first + own) % COLUMN_GROUP;
+    const bool exists = first + own < tile.end;
+    queues.kv.produce(kv_position, [&](KeyTile& to) {
+      if (BLOCK_N % COLUMN_GROUP == 0 && first + BLOCK_N <= tile.end) {
+        load_box(operand, first_head, tile.origin + u32(first) / COLUMN_GROUP, 0);
+      } else {
+        const T* start = from.data + token * from.token_stride + head * from.head_stride;
+        to.gather_async<WARP_COLUMNS, BYTES>(warp * WARP_COLUMNS, exists ? start : nullptr);
+      }
+      if (BY_KEY && operand == 0 && lane < WARP_COLUMNS) cp_async(memory.records_at(kv_position) + own, args.records + token * args.heads + head, exists);
+    });
+    ++kv_position;
   }
 
   void load_tile(const RowTile& tile, int steps) {
     if (steps == 1) take_tile();
     load_rows<K_BYTES>(args.rows.first, tile);
-    load_rows<V_BYTES>(args.rows.second, tile);
+    if (ROW_OPERANDS == 2) load_rows<V_BYTES>(args.rows.second, tile);
     if (!BY_KEY) load_results(tile);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
-      const int own = warp * WARP_COLUMNS + lane % WARP_COLUMNS, column = first_column_of(tile, steps, left) + own;
-      const int token = tile.origin + u32(column) / COLUMN_GROUP, head = tile.kv_head * COLUMN_GROUP + u32(column) % COLUMN_GROUP;
-      const bool exists = column < tile.end;
       if (left == 2) take_tile();
-      queues.kv.produce(kv_position, [&](KeyTile& to) {
-        load_columns<K_BYTES>(args.columns.first, token, head, exists, to);
-        if (BY_KEY && lane < WARP_COLUMNS) cp_async(memory.records_at(kv_position) + own, args.records + token * args.heads + head, exists);
-      });
+      load_columns<K_BYTES>(0, tile, first_column_of(tile, steps, left));
       if (left == 1) queue_next_tile();
-      queues.kv.produce(kv_position + 1, [&](KeyTile& to) { load_columns<V_BYTES>(args.columns.second, token, head, exists, to); });
-      kv_position += 2;
+      load_columns<V_BYTES>(1, tile, first_column_of(tile, steps, left));
     }
   }
 

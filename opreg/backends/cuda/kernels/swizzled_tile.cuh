@@ -2,8 +2,8 @@
 #pragma once
 
 // ROWS rows of at least BYTES, in panels that are 128 bytes wide. That is wgmma's 128-byte swizzle, and it also spreads
-// the eight rows of an ldmatrix over all banks.
-template <int ROWS, int BYTES> struct alignas(1024) SwizzledTile {
+// the eight rows of an ldmatrix over all banks. EVICT_FIRST is for rows that no other block will read.
+template <int ROWS, int BYTES, bool EVICT_FIRST = false> struct alignas(1024) SwizzledTile {
   static constexpr int PANELS = (BYTES + 127) / 128;
   uint4 chunks[PANELS][ROWS][8];
 
@@ -41,6 +41,7 @@ template <int ROWS, int BYTES> struct alignas(1024) SwizzledTile {
     const u32 chunk = threadIdx.x % 8;
     uint4* to = &at(i % 2 * 4 + lane_row(), chunk) + (first + i / 2 * 8) * 8;  // the swizzle repeats every 8 rows
     const uint4* from = static_cast<const uint4*>(row) + chunk;
-    UNROLLED(p, PANELS) cp_async(to + p * ROWS * 8, from + 8 * p, exists && 16 * (8 * p + chunk) < COPIED);
+    constexpr auto copy = EVICT_FIRST ? cp_async_evict_first : cp_async;
+    UNROLLED(p, PANELS) copy(to + p * ROWS * 8, from + 8 * p, exists && 16 * (8 * p + chunk) < COPIED);
   }
 };

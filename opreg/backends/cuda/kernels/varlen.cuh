@@ -152,6 +152,10 @@ struct BlockTable {
     const u32 row = page_size.divmod(key);
     return {entries_of(tile.origin).index(key, exists), row};
   }
+  // Brings the entry of a key within the capacity into the L2.
+  void prefetch(u32 sequence, u32 key) const {
+    if constexpr (Table::present) page_size.divmod(key), prefetch_to_l2(entries_of(sequence).data + key * entries.stride);
+  }
   bool is_valid(Slot slot) const { return !Table::present || u64(slot.page) < u64(pages); }
 };
 

@@ -22,18 +22,21 @@ class Producer : TileProducer {
   static constexpr int WARP_KEYS = BLOCK_N / 4;
   const Inputs& in;
 
-  // This warp's keys or values from `key0` on. With a table, `slot` is that of key `key0 + lane`.
-  template <int BYTES> void load_keys(const Cache& cache, const RowTile& tile, int key0, Slot slot) {
-    const int count = tile.end - key0;
-    if constexpr (Table::present) {
-      const KV* start = cache.at(slot, tile.kv_head);
-      if (lane >= count || !in.table.is_valid(slot)) start = nullptr;
-      queues.kv.produce(kv_position++, [&](KeyTile& to) { to.gather_async<WARP_KEYS, BYTES>(warp * WARP_KEYS, start); });
-    } else {
-      const KV* start = cache.at({tile.origin, u32(key0)}, tile.kv_head);
-      const i64 stride = cache.row_stride * sizeof(KV);
-      queues.kv.produce(kv_position++, [&](KeyTile& to) { to.load_async<WARP_KEYS, BYTES>(warp * WARP_KEYS, start, stride, count); });
-    }
+  // The tile of keys or values, `operand` 0 or 1, in which this warp's part starts at `key0`. With a table, `slot` is
+  // that of key `key0 + lane`.
+  template <int BYTES> void load_keys(int operand, const RowTile& tile, int key0, Slot slot) {
+    const Cache& cache = operand ? in.v : in.k;
+    const int first = warp * WARP_KEYS, count = tile.end - key0;
+    queues.kv.produce(kv_position, [&](KeyTile& to) {
+      if constexpr (Table::present) {
+        to.gather_async<WARP_KEYS, BYTES>(first, lane < count && in.table.is_valid(slot) ? cache.at(slot, tile.kv_head) : nullptr);
+      } else if (first + count < BLOCK_N) {
+        to.load_async<WARP_KEYS, BYTES>(first, cache.at({tile.origin, u32(key0)}, tile.kv_head), cache.row_stride * sizeof(KV), count);
+      } else {
+        load_box(operand, tile.kv_head, key0 - first + (Lengths::present ? 0 : tile.origin), Lengths::present ? tile.origin : 0);
+      }
+    });
+    ++kv_position;
   }
 
   void load_tile(const RowTile& tile, int key_tiles) {
@@ -46,9 +49,9 @@ class Producer : TileProducer {
       const Slot slot = next;
       next = in.table.find(tile, key0 + BLOCK_N + lane);
       if (key_tiles == 2) take_tile();
-      load_keys<K_BYTES>(in.k, tile, key0, slot);
+      load_keys<K_BYTES>(0, tile, key0, slot);
       if (key_tiles == 1) queue_next_tile();
-      load_keys<V_BYTES>(in.v, tile, key0, slot);
+      load_keys<V_BYTES>(1, tile, key0, slot);
     }
   }
 
@@ -104,7 +107,7 @@ class Consumer {
     turns.pass();
     wgmma_wait();
     add_keys(first_scores, key_tiles == 1);
-    round_pairs(weights, first_scores);
+    round_pairs<T>(weights, first_scores);
     kv_position += 2;
 #pragma unroll 1
     for (int left = key_tiles - 1; left > 0; --left, kv_position += 2) {
@@ -112,15 +115,14 @@ class Consumer {
       const KeyTile& keys = queues.kv.wait(kv_position);
       turns.wait();
       multiply_keys(keys, scores);
-      softmax.rescale_sum(out);
       accumulate(out, weights, queues.kv[kv_position - 1]);
       turns.pass();
       wgmma_wait<1>();
       add_keys(scores, left == 1);
       finish_values();
-      round_pairs(weights, scores);
+      round_pairs<T>(weights, scores);
+      softmax.rescale_sum(out);
     }
-    softmax.rescale_sum(out);
     accumulate(out, weights, queues.kv[kv_position - 1]);
     finish_values();
   }

@@ -5,20 +5,21 @@
 
 // What varlen_plan.cu writes. Blocks take tiles from it as they become free, which changes no result.
 struct WorkList {
-  struct Counts {
+  struct Header {
+    TensorMap maps[2];  // of the keys and the values, or whichever operands take their place
     u32 listed;
     alignas(128) u32 taken;  // in a cache line of its own, so that `listed` stays in the L1
   };
   RowTile* tiles;
-  Counts* counts;
+  Header* header;
   i64 capacity;
 
   // The number of the next tile that no block has. With `atomicAdd` the compiler would at once wait for the result.
-  u32 take() const { return atomicInc(&counts->taken, ~0u); }
+  u32 take() const { return atomicInc(&header->taken, ~0u); }
 
   // A warp starts to copy the tile whose number its first lane has. Past the list's end it gets one without queries.
   void fetch(RowTile& to, u32 number) const {
-    const bool exists = number < counts->listed;
+    const bool exists = number < header->listed;
     if (threadIdx.x % 32 > 0) return;
     const uint4* from = reinterpret_cast<const uint4*>(tiles + number);
     UNROLLED(i, sizeof(RowTile) / 16) cp_async(reinterpret_cast<uint4*>(&to) + i, from + i, exists);
@@ -32,7 +33,7 @@ template <int SIZE> struct Barriers {
   void init(int producer_threads, int consumer_warps) { UNROLLED(i, SIZE) full[i].init(producer_threads), empty[i].init(consumer_warps); }
 };
 
-// A circular buffer that `cp_async` fills. Each side counts the items that it has passed, as `position`.
+// A circular buffer that asynchronous copies fill. Each side counts the items that it has passed, as `position`.
 template <class Item, int SIZE> class Queue {
   Item* items;
   Barriers<SIZE>& barriers;
@@ -47,6 +48,7 @@ template <class Item, int SIZE> class Queue {
     barriers.full[position % SIZE].arrive_after_cp_async();
   }
 
+  MBarrier& full(u32 position) const { return barriers.full[position % SIZE]; }
   Item& operator[](u32 position) const { return items[position % SIZE]; }
   Item& wait(u32 position) const { return barriers.full[position % SIZE].wait(position / SIZE), items[position % SIZE]; }
 

@@ -1,4 +1,4 @@
-// Lists the row tiles of a call for a persistent kernel, and checks the call's indices.
+// Lists the row tiles of a call for a persistent kernel, builds its tensor maps, and checks the call's indices.
 //
 // The check needs a kernel of its own, because ptxas serialises every wgmma of one that may call `assert`.
 //
@@ -9,9 +9,16 @@
 
 #include "varlen_pipeline.cuh"
 
+// The arguments of `TensorMap::build`.
+struct MappedTensor {
+  const void* data;
+  i64 sizes[4], strides[3], box[4];
+};
+
 struct Args {
   Batch batch;
   BlockTable table;
+  MappedTensor mapped[2];
   WorkList list;
   i64 kv_heads;
   i64 section_keys;       // the keys that fit the L2
@@ -50,6 +57,10 @@ KERNEL(THREADS) varlen_plan(const __grid_constant__ Args args) {
   const int first = blockIdx.x * args.sequences_each, end = min(first + int(args.sequences_each), batch.count());
   const u32 kv_heads = args.kv_heads;
   pdl_wait();
+  if (const int warp = threadIdx.x / 32; !Table::present && blockIdx.x == 0 && warp < 2) {
+    const auto& [data, sizes, strides, box] = args.mapped[warp];
+    args.list.header->maps[warp].build(shared<TensorMap[2]>()[warp], data, sizes, strides, box);
+  }
   i64 listed = tiles_before(batch, first) * kv_heads;
   for (int b = first; b < end; ++b) {
     const Sequence sequence = batch[b];
@@ -65,6 +76,6 @@ KERNEL(THREADS) varlen_plan(const __grid_constant__ Args args) {
     assert_indices(sequence.is_valid, has_valid_pages(args, sequence));
   }
   if (end == batch.count() && threadIdx.x == 0) {
-    args.list.counts->listed = min(listed, args.list.capacity), args.list.counts->taken = args.persistent_blocks;
+    args.list.header->listed = min(listed, args.list.capacity), args.list.header->taken = args.persistent_blocks;
   }
 }

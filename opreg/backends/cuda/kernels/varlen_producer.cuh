@@ -42,8 +42,10 @@ struct Queues {
 // The key tiles of a row tile from the queue, or -1 at its end. The shuffle tells the compiler that this is uniform.
 inline int key_tiles_of(const RowTile& tile) { return __shfl_sync(~0u, tile.queries == 0 ? -1 : tile.key_tiles(BLOCK_N), 0); }
 
-// Each warp copies a quarter of every tile's rows.
+// The TMA copies the key tiles that are whole and in one piece. Of any other tile, each warp copies a quarter with
+// `cp_async`. That fills the rest with zeros, where the TMA would bring in the next sequence and perhaps its NaNs.
 class TileProducer {
+  static constexpr int TMA_THREAD = 128 * CONSUMERS + 32;  // the warp before it fetches the row tiles
   const WorkList& list;
   u32 work_position = 0, q_position = 0, next_tile = blockIdx.x;
 
@@ -56,7 +58,17 @@ class TileProducer {
   const int warp, lane = threadIdx.x % 32;
   u32 kv_position = 0;
 
-  TileProducer(const WorkList& list, Memory& memory, int warp) : list(list), queues(memory), warp(warp) {}
+  TileProducer(const WorkList& list, Memory& memory, int warp) : list(list), queues(memory), warp(warp) {
+    if (!Table::present && threadIdx.x == TMA_THREAD) UNROLLED(i, 2) list.header->maps[i].acquire();
+  }
+
+  // Starts to copy a whole tile of keys or values, `operand` 0 or 1, to the stage at `kv_position`.
+  void load_box(int operand, int head, int row, int page) const {
+    if (threadIdx.x != TMA_THREAD) return;
+    MBarrier& full = queues.kv.full(kv_position);
+    full.expect_tx(sizeof(KeyTile));
+    UNROLLED(p, KeyTile::PANELS) list.header->maps[operand].load_async(queues.kv[kv_position].chunks[p], full, 64 * p, head, row, page);
+  }
 
   // The next row tile is taken late, which evens out the blocks' work, but so that the last copies hide its latency.
   void take_tile() {
