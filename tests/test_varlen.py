@@ -180,6 +180,15 @@ def test_huge_scores_pick_one_value(backend, device):
     assert_close([get(PACKED, backend)(q, k, v, ends, scale=3.3)], [expected], q.dtype)
 
 
+@pytest.mark.parametrize("magnitude", [2.0**-60, 2.0**18])
+def test_an_fp8_cache_takes_queries_beyond_the_range_of_float16(backend, device, magnitude):
+    make = Make(device, torch.bfloat16)
+    q, (k, v) = magnitude * make.normal(2, 4, 64), make.normal(2, 2, 70, 1, 64, dtype=torch.float8_e4m3fn)
+    lengths, scale = indices(make, [70, 9]), 0.125 / magnitude
+    expected = paged.reference(q.double(), k.double(), v.double(), lengths, scale=scale)
+    assert_close([get(PAGED, backend)(q, k, v, lengths, scale=scale)], [expected], q.dtype)
+
+
 def test_a_cache_of_no_pages_gives_zeros(backend, device):
     make = Make(device, torch.bfloat16)
     arguments = good_call(PAGED, make, lengths=[0, 0])
@@ -212,6 +221,24 @@ def test_one_graph_serves_any_lengths(gpu, backend):
         for replayed, eager, wanted in zip(captured, again, exact):
             assert (replayed - wanted).norm() < 0.01 * wanted.norm()
             assert backend == "torch" or torch.equal(replayed, eager)
+
+
+@pytest.mark.parametrize(("batch", "kv_heads"), [(1, 8), (4, 8), (12, 8), (3, 1)])
+def test_a_graph_with_room_for_long_sequences_keeps_nothing_from_earlier_replays(gpu, batch, kv_heads):
+    """The lengths decide whether a sequence is divided among blocks, which then share results in a workspace."""
+    make = Make(gpu, torch.bfloat16)
+    q, caches = make.normal(batch, 4 * kv_heads, 64), make.normal(2, 300, 16, kv_heads, 64)
+    lengths, table = indices(make, [1] * batch), make.integers(300, batch, 1280)
+    attend = partial(opreg.ops.paged_attention, q, *caches, lengths, table)
+    gc.collect()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend()
+    for cached in ([20_480, 3, 0, 9000], [20_480, 3, 0, 9000], [100, 260, 1, 0], [7000] * 4):
+        q.normal_()
+        lengths.copy_(indices(make, (cached * 3)[:batch]))
+        graph.replay()
+        assert_close([out], [paged.reference(q.double(), *caches.double(), lengths, table)], q.dtype)
+        assert_same_bits([out], [attend()], "an eager call")
 
 
 @pytest.mark.parametrize("queries", [1, 100])

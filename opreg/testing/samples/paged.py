@@ -189,6 +189,7 @@ add_record(
         },
         large={
             "long": _poisoned(_call([33_000], 32, 8, 128)),
+            "one-key-head": _poisoned(_call([40_000, 300], 16, 1, 128, sinks=(16,), return_lse=True)),
             "ragged": _poisoned(_call(ragged(60_000, 16_384), 28, 4, 128, return_lse=True)),
             "ragged-fp8": _poisoned(_call(ragged(30_000, 4096), 16, 2, 64, cache=FP8, k_scale=0.5, window=1000)),
             "mixed": _poisoned(_call([5000, 900, 2000, 17], 8, 2, 128, 16, [1, 900, 300, 1], sinks=(8,))),

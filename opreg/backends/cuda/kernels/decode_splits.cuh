@@ -1,4 +1,4 @@
-// How decoding divides a sequence's keys among blocks (split-KV, as in Flash-Decoding), and joins their results.
+// The partial results of warps and blocks that have divided a sequence's keys (split-KV, as in Flash-Decoding).
 //
 // Constants: ROWS, the most rows that a tile has; those of varlen.cuh.
 #pragma once
@@ -11,20 +11,27 @@ constexpr int ROW_ITEMS = HEAD_DIM_V / 4, ITEMS = ROWS * ROW_ITEMS;  // an item 
 struct alignas(8) Partial {
   float values[4] = {}, row_max = LOWEST, row_sum = 0.f;
 
-  void add(const Partial& other) {
-    const float new_max = fmaxf(row_max, other.row_max);
-    const float mine = exp_shifted(row_max, new_max), theirs = exp_shifted(other.row_max, new_max);
-    UNROLLED(i, 4) values[i] = fmaf(values[i], mine, other.values[i] * theirs);
-    row_sum = fmaf(row_sum, mine, other.row_sum * theirs), row_max = new_max;
+  template <int COUNT> static Partial sum(const Partial (&terms)[COUNT]) {
+    Partial total;
+    UNROLLED(t, COUNT) total.row_max = fmaxf(total.row_max, terms[t].row_max);
+    UNROLLED(t, COUNT) {
+      const float rescale = exp_shifted(terms[t].row_max, total.row_max);
+      UNROLLED(i, 4) total.values[i] = fmaf(terms[t].values[i], rescale, total.values[i]);
+      total.row_sum = fmaf(terms[t].row_sum, rescale, total.row_sum);
+    }
+    return total;
   }
 
   // Adds up the partials of neighbouring lanes, in groups of a power of two.
   void add_across(int lanes) {
+    const float own_max = row_max;
+    for (int distance = 1; distance < lanes; distance *= 2) row_max = fmaxf(row_max, __shfl_xor_sync(~0u, row_max, distance));
+    const float rescale = exp_shifted(own_max, row_max);
+    UNROLLED(i, 4) values[i] *= rescale;
+    row_sum *= rescale;
     for (int distance = 1; distance < lanes; distance *= 2) {
-      auto exchanged = [&](float value) { return __shfl_xor_sync(~0u, value, distance); };
-      Partial other = {{}, exchanged(row_max), exchanged(row_sum)};
-      UNROLLED(i, 4) other.values[i] = exchanged(values[i]);
-      add(other);
+      UNROLLED(i, 4) values[i] += __shfl_xor_sync(~0u, values[i], distance);
+      row_sum += __shfl_xor_sync(~0u, row_sum, distance);
     }
   }
 
@@ -39,39 +46,30 @@ struct alignas(8) Partial {
   }
 };
 
-// What a block of a balanced launch leaves to paged_merge.cu. Only its first and last tile can be shared with others.
-struct Leftovers {
-  RowTile last_tile;
-  int followers;  // the later shares that have keys of `last_tile`, if this share has its first keys; otherwise 0
-  Partial partials[2][ITEMS];  // of its first tile, and of its last
-};
+// A `Partial` on its way to another block of the same launch, in global memory.
+//
+// A flag would need a fence and a second trip to the L2, and a launch to clear it. Instead each atomic access carries a
+// seal of 64 bits, which uninitialised memory does not hold: the one reader breaks it before the launch ends.
+class Mailbox {
+  static constexpr u64 SEAL = 0xffb1'9c4e'd27a'63f5;
+  uint4 parts[3];
 
-// A place on a line on which the sequences lie end to end.
-struct Place {
-  int sequence;
-  i64 offset;
-};
+  static u64 joined(float low, float high) { return u64(__float_as_uint(high)) << 32 | __float_as_uint(low); }
 
-// A warp finds the point `target(the line's length)`, where sequence b is `length(b)` long. In each round a lane adds up
-// a 32nd of the sequences that are left. A point past the end counts from the start of the last sequence.
-template <class Length, class Target> Place find_place(int sequences, Length length, Target target) {
-  const int lane = threadIdx.x % 32;
-  Place place = {0, -1};
-  int left = sequences;
-  do {
-    const int each = ceil_div(left, 32), first = place.sequence + lane * each, count = min(each, left - lane * each);
-    i64 own = 0;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) own += length(first + i);
-    i64 through = own;
-    UNROLLED(step, 5) {
-      const i64 earlier = __shfl_up_sync(~0u, through, 1 << step);
-      if (lane >= 1 << step) through += earlier;
-    }
-    if (place.offset < 0) place.offset = target(__shfl_sync(~0u, through, 31));
-    const int passed = __popc(__ballot_sync(~0u, through <= place.offset && (lane + 1) * each < left));
-    place = {place.sequence + passed * each, place.offset - __shfl_sync(~0u, through - own, passed)};
-    left = min(each, left - passed * each);
-  } while (left > 1);
-  return place;
-}
+ public:
+  void send(const Partial& partial) {
+    UNROLLED(i, 2) store_relaxed(parts + i, joined(partial.values[2 * i], partial.values[2 * i + 1]), SEAL);
+    store_relaxed(parts + 2, joined(partial.row_max, partial.row_sum), SEAL);
+  }
+
+  // Returns whether all of it had arrived.
+  bool read(Partial& partial) const {
+    u64 pairs[3], seals[3];
+    UNROLLED(i, 3) load_relaxed(parts + i, pairs[i], seals[i]);
+    auto at = [&](int i) { return __uint_as_float(pairs[i / 2] >> i % 2 * 32); };
+    partial = {{at(0), at(1), at(2), at(3)}, at(4), at(5)};
+    return (seals[0] == SEAL) & (seals[1] == SEAL) & (seals[2] == SEAL);
+  }
+
+  void clear() { UNROLLED(i, 3) store_relaxed(parts + i, 0, 0); }
+};

@@ -1,154 +1,155 @@
-// Paged attention for one or a few queries a sequence. A block's warps take turns at the key tiles of one row tile.
+// Paged attention for one or a few queries a sequence, in one launch.
 //
-// The host does not know the lengths, only a bound. If that is small, latency matters most: each row tile gets a cluster
-// of `splits` blocks, which join their results through distributed shared memory, and there is no second launch.
+// The warps of a cluster take turns at the key tiles of a row tile. Their results are joined in each block, and then
+// through distributed shared memory. If the row tile is cut among several shares, the last of these joins their results
+// through global memory. It waits only for blocks that were started before it, and that do not wait before they send.
 //
-// Otherwise the launch is BALANCED, as in Stream-K: the key tiles of all sequences lie end to end, and are cut into
-// `splits` equal shares. A share has a block for each key head, so these read neighbouring memory at the same time.
-// paged_merge.cu then joins the row tiles that were cut.
-//
-// Constants: BALANCED, PREFETCH, WARPS, BLOCKS_PER_SM and SHARED_BYTES; those of decode_warp.cuh.
+// Constants: BLOCKS_PER_SM and SHARED_BYTES; those of decode_shares.cuh and decode_warp.cuh.
 
+#include "decode_shares.cuh"
 #include "decode_warp.cuh"
 
 constexpr int THREADS = 32 * WARPS, MAX_CLUSTER = 8;
-constexpr int START_COST = 4;         // what starting a row tile adds to a share, in key tiles
-constexpr int MIN_SHARE = 2 * WARPS;  // a smaller one would cost more to merge than it saves
+
+// A cluster's results for the two pieces that can be parts of a row tile, by `Piece::is_last`.
+using Outbox = Mailbox[2][ITEMS];
 
 struct Args {
   Inputs in;
   Output output;
-  FastDivmod kv_heads, splits;
-  Leftovers* leftovers;
+  FastDivmod kv_heads, cluster_size, shares;
+  Outbox* outboxes;
 };
 
 struct Memory {
   WarpMemory warps[WARPS];
-  Partial inbox[BALANCED ? 1 : ITEMS + MAX_CLUSTER];
+  Partial inbox[ITEMS + MAX_CLUSTER];
   MBarrier inbox_full;
 };
-static_assert(sizeof(Memory) <= SHARED_BYTES);
+static_assert(sizeof(Memory) <= SHARED_BYTES && sizeof(Mailbox) == 48);
 
-// The block attends to part `split` of `splits` of the tile's keys, and calls `sink(item, partial)` for each item.
-// Returns whether the pages were valid.
-template <class Sink> bool attend(const Args& args, const RowTile& tile, int split, int splits, Sink sink) {
+// A block's view of its cluster, whose size is a power of two. The block of rank r owns items r, r + size, ...
+class Cluster {
+  const Args& args;
   Memory& memory = dynamic_shared<Memory>();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
-  WarpAttention attention(args.in, tile, memory.warps[warp]);
-  attention.run(split * WARPS + warp, splits * WARPS);
-  __syncthreads();
-  for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
-    Partial partial = memory.warps[0].partial(item);
-    UNROLLED(w, WARPS - 1) partial.add(memory.warps[w + 1].partial(item));
-    sink(item, partial);
-  }
-  return attention.pages_are_valid;
-}
+  const int size = args.cluster_size.divisor;
+  int number = blockIdx.x;
+  const int rank = args.cluster_size.divmod(number);
+  const int places = (ITEMS - rank + size - 1) & -size;  // `size` of them for each of its items
+  int pieces = 0;
+  bool pages_are_valid = true;
 
-// Brings a warp's first loads into the L2 while the stream's previous kernel ends. That kernel may still change the
-// table, which would only waste the prefetch: the entry is read past the L1, and again after the wait.
-inline void prefetch_first_tile(const Inputs& in, int b, int kv_head, u32 key) {
-  const RowTile tile = {b, 1, 0, kv_head};
-  const int lane = threadIdx.x % 32;
-  prefetch_to_l2(in.batch.lengths.data + b * in.batch.lengths.stride);
-  if (lane < ROWS) UNROLLED(i, ceil_div(HEAD_DIM, 64)) prefetch_to_l2(in.q.at(tile, lane) + 64 * i);
-  if (WINDOWED || key >= in.table.capacity) return;
-  Slot slot = {b, key};
-  if constexpr (Table::present) slot.row = in.table.page_size.divmod(key), slot.page = in.table.entries_of(b).peek(key);
-  if (!in.table.is_valid(slot)) return;
-  UNROLLED(i, ceil_div(K_BYTES, 128)) prefetch_to_l2(in.k.at(slot, kv_head) + 128 / sizeof(KV) * i);
-  UNROLLED(i, ceil_div(V_BYTES, 128)) prefetch_to_l2(in.v.at(slot, kv_head) + 128 / sizeof(KV) * i);
-}
-
-// Each sequence has one query. `splits` is a power of two, and the block of rank r finishes items r, r + splits, ...
-inline void attend_in_cluster(const Args& args) {
-  constexpr int ROW_TILES = ceil_div(GROUP, BLOCK_M);
-  Memory& memory = dynamic_shared<Memory>();
-  int index = blockIdx.x;
-  const int splits = args.splits.divisor, rank = args.splits.divmod(index), kv_head = args.kv_heads.divmod(index);
-  const int incoming = (ITEMS - rank + splits - 1) & -splits;
-  if (splits > 1) {
-    if (threadIdx.x == 0) memory.inbox_full.init(1), memory.inbox_full.arrive_expect_tx(incoming * sizeof(Partial));
-    cluster_sync();
-    const u32 key = (rank * WARPS + threadIdx.x / 32) * BLOCK_N + threadIdx.x % BLOCK_N;
-    if (PREFETCH) prefetch_first_tile(args.in, index / ROW_TILES, kv_head, key);
-  }
-  pdl_wait();
-
-  const Sequence sequence = args.in.batch[index / ROW_TILES];
-  const RowTile tile = args.in.batch.tile(sequence, kv_head, index % ROW_TILES * BLOCK_M, BLOCK_M);
-  const bool pages_are_valid = attend(args, tile, rank, splits, [&](int item, const Partial& partial) {
-    if (splits == 1) return partial.finish(args.output, tile, item);
-    const int owner = item & splits - 1;
-    Partial& to = memory.inbox[item - owner + rank];
-    UNROLLED(i, 4) memory.inbox_full.store_async(owner, &to.values[i], partial.values[i]);
-    memory.inbox_full.store_async(owner, &to.row_max, partial.row_max);
-    memory.inbox_full.store_async(owner, &to.row_sum, partial.row_sum);
-  });
-  if (splits > 1) {
-    memory.inbox_full.wait(0);
-    for (int i = threadIdx.x; i / 32 * 32 < incoming; i += THREADS) {
-      Partial partial = memory.inbox[min(i, incoming - 1)];
-      partial.add_across(splits);
-      if ((i & splits - 1) == 0 && i < incoming) partial.finish(args.output, tile, i + rank);
+  // Calls `sink(item, sum)` for each of the block's items, with the sum of `term(place)` over the item's places.
+  template <class Term, class Sink> void add_up(Term term, Sink sink) const {
+    for (int place = threadIdx.x; place / 32 * 32 < places; place += THREADS) {
+      Partial partial = place < places ? term(place) : Partial{};
+      partial.add_across(size);
+      if ((place & size - 1) == 0 && place < places) sink(place + rank, partial);
     }
   }
-  assert_indices(sequence.is_valid, pages_are_valid);
-}
 
-inline void attend_to_share(const Args& args) {
-  const Batch& batch = args.in.batch;
-  int share = blockIdx.x;
-  const int kv_head = args.kv_heads.divmod(share);
-  Leftovers& leftovers = args.leftovers[blockIdx.x];
-  pdl_wait();
+  // Brings the first loads into the L2 while the stream's previous kernel ends, on the guess that a share is a row tile.
+  // That kernel may still change the indices, which would only waste the prefetch: they are read past the L1 here.
+  void prefetch(int b, int kv_head) const {
+    const Inputs& in = args.in;
+    if (CuSeqlens::present || b >= in.batch.sequences) return;
+    const int lane = threadIdx.x % 32;
+    u32 key = (rank * WARPS + warp) * BLOCK_N + lane % BLOCK_N;
+    if (lane < ROWS) UNROLLED(i, ceil_div(HEAD_DIM, 64)) prefetch_to_l2(in.q.at({b, 1, 0, kv_head}, lane) + 64 * i);
+    if (PREFETCH == 1 || (PREFETCH == 2 && Table::present)) {
+      prefetch_to_l2(in.batch.lengths.data + b * in.batch.lengths.stride);
+      if (key < in.table.capacity) in.table.prefetch(b, key);
+      return;
+    }
+    if (WINDOWED || key >= in.table.capacity) return;
+    const bool is_seen = key < in.batch.lengths.peek(b);
+    Slot slot = {b, key};
+    if constexpr (Table::present) slot.row = in.table.page_size.divmod(key), slot.page = in.table.entries_of(b).peek(key);
+    if (!is_seen | !in.table.is_valid(slot)) return;
+    UNROLLED(i, ceil_div(K_BYTES, 128)) prefetch_to_l2(in.k.at(slot, kv_head) + 128 / sizeof(KV) * i);
+    UNROLLED(i, ceil_div(V_BYTES, 128)) prefetch_to_l2(in.v.at(slot, kv_head) + 128 / sizeof(KV) * i);
+  }
 
-  // Each row tile of a sequence counts as long as all the keys that any of them sees.
-  auto tile_cost = [&](const Sequence& sequence) {
-    return START_COST + batch.tile(sequence, 0, 0, sequence.queries * GROUP).key_tiles(BLOCK_N);
-  };
-  bool sequences_are_valid = true, pages_are_valid = true;
-  i64 share_size;
-  auto [b, offset] = find_place(
-      batch.count(),
-      [&](int b) {
-        const Sequence sequence = batch[b];
-        sequences_are_valid &= sequence.is_valid;
-        return i64(sequence.row_tiles(BLOCK_M)) * tile_cost(sequence);
-      },
-      [&](i64 total) {
-        args.splits.divmod(total);
-        share_size = max(total + 1, i64(MIN_SHARE));
-        return share * share_size;
-      });
-
-  // `offset` is where the share starts, counted from the start of the current row tile.
-  int followers = 0;
-  for (; b < batch.count() && offset + share_size > 0; ++b) {
-    const Sequence sequence = batch[b];
-    const int cost = tile_cost(sequence), row_tiles = sequence.row_tiles(BLOCK_M);
-    for (int i = 0; i < row_tiles && offset + share_size > 0; ++i, offset -= cost) {
-      if (offset >= cost) continue;
-      const int from = clamped(offset, cost), to = clamped(offset + share_size, cost);
-      RowTile tile = batch.tile(sequence, kv_head, i * BLOCK_M, BLOCK_M);
-      tile.end = min(tile.end, tile.start + max(to - START_COST, 0) * BLOCK_N);
-      tile.start += max(from - START_COST, 0) * BLOCK_N;
-      if (from == 0 && to < cost) {
-        followers = ceil_div(cost - to, clamped(share_size, cost));
-        if (threadIdx.x == 0) leftovers.last_tile = tile;
+  void attend(const Piece& piece) {
+    auto deliver = [&](int item, const Partial& partial) {
+      if (piece.earlier_shares == 0 && piece.is_last) partial.finish(args.output, piece.tile, item);
+      else args.outboxes[number][piece.is_last][item].send(partial);
+    };
+    if (pieces > 0) size > 1 ? cluster_sync() : __syncthreads();  // all must have read the previous piece's results
+    if (size > 1 && threadIdx.x == 0) memory.inbox_full.arrive_expect_tx(places * sizeof(Partial));
+    WarpAttention attention(args.in, piece.tile, memory.warps[warp]);
+    attention.run(rank * WARPS + warp, size * WARPS);
+    pages_are_valid &= attention.pages_are_valid;
+    __syncthreads();
+    for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
+      Partial terms[WARPS];
+      UNROLLED(w, WARPS) terms[w] = memory.warps[w].partial(item);
+      const Partial partial = Partial::sum(terms);
+      if (size == 1) {
+        deliver(item, partial);
+        continue;
       }
-      pages_are_valid &= attend(args, tile, 0, 1, [&](int item, const Partial& partial) {
-        if (from > 0 || to < cost) leftovers.partials[from == 0][item] = partial;
-        else partial.finish(args.output, tile, item);
-      });
-      __syncthreads();  // the next copies overwrite the warps' results
+      const int owner = item & size - 1;
+      Partial& to = memory.inbox[item - owner + rank];
+      UNROLLED(i, 4) memory.inbox_full.store_async(owner, &to.values[i], partial.values[i]);
+      memory.inbox_full.store_async(owner, &to.row_max, partial.row_max);
+      memory.inbox_full.store_async(owner, &to.row_sum, partial.row_sum);
     }
+    if (size > 1) {
+      memory.inbox_full.wait(pieces);
+      add_up([&](int place) { return memory.inbox[place]; }, deliver);
+    }
+    ++pieces;
   }
-  if (threadIdx.x == 0) leftovers.followers = followers;
-  assert_indices(sequences_are_valid, pages_are_valid);
-}
 
-KERNEL(THREADS, BLOCKS_PER_SM) paged_decode(const __grid_constant__ Args args) {
-  if constexpr (BALANCED) attend_to_share(args);
-  else attend_in_cluster(args);
-}
+  // Finishes a row tile whose last piece is this cluster's. That is bound by latency, so a thread reads several shares'
+  // results before it adds any.
+  void join_shares(const Piece& piece) const {
+    constexpr int UNROLL = 4;
+    auto term = [&](int place) {
+      auto mailbox = [&](int back) -> Mailbox& { return args.outboxes[number - back * args.kv_heads.divisor][back == 0][(place & -size) + rank]; };
+      Partial sum;
+      for (int first = place & size - 1; first <= piece.earlier_shares; first += UNROLL * size) {
+        Partial terms[UNROLL + 1];
+        for (bool has_all = false; !has_all;) {
+          has_all = true;
+          UNROLLED(i, UNROLL) has_all &= mailbox(first + i * size <= piece.earlier_shares ? first + i * size : first).read(terms[i]);
+        }
+        UNROLLED(i, UNROLL) {
+          if (first + i * size <= piece.earlier_shares) mailbox(first + i * size).clear();
+          else terms[i] = {};
+        }
+        terms[UNROLL] = sum, sum = Partial::sum(terms);
+      }
+      return sum;
+    };
+    add_up(term, [&](int item, const Partial& partial) { partial.finish(args.output, piece.tile, item); });
+  }
+
+ public:
+  explicit Cluster(const Args& args) : args(args) {}
+
+  void run() {
+    int share = number;
+    const int kv_head = args.kv_heads.divmod(share);
+    if (PREFETCH < 4 && PREFETCH && (BALANCED || size > 1)) prefetch(share / ROW_TILES, kv_head);
+    if (size > 1) {
+      if (threadIdx.x == 0) memory.inbox_full.init(1);
+      cluster_sync();
+    }
+    if (PREFETCH == 4 && (BALANCED || size > 1)) prefetch(share / ROW_TILES, kv_head);
+    pdl_wait();
+
+    Share own(args.in.batch, share, kv_head, size);
+    Piece to_join = {};
+    own.for_each_piece(args.shares, [&](const Piece& piece) {
+      attend(piece);
+      if (piece.earlier_shares > 0 && piece.is_last) to_join = piece;
+    });
+    if (to_join.is_last) join_shares(to_join);
+    assert_indices(own.sequences_are_valid, pages_are_valid);
+  }
+};
+
+KERNEL(THREADS, BLOCKS_PER_SM) paged_decode(const __grid_constant__ Args args) { Cluster(args).run(); }
