@@ -92,6 +92,19 @@ def test_a_ban_ends_at_its_length(device):
         assert generate(model, **options).shape == generate(stock, **options).shape == (3, IDS.shape[1] + least + 1)
 
 
+def test_a_tokenizer_for_stop_strings_does_not_stop_the_routing(device, said):
+    check(*pair(device), tokenizer="which generate passes on to every layer")
+    assert said().endswith(PAGED)
+
+
+def test_with_fused_linear_layers(device, said, monkeypatch):
+    monkeypatch.setattr("opreg.patching.decode_ops.has_kernel", lambda weight, batch: True)
+    for family in ("llama", "gemma2", "gpt2"):
+        with opreg.trace() as ran:
+            check(*pair(device, family), **LEFT)
+        assert said().endswith(PAGED) and "fused_linear" in dict(ran.counts.keys())
+
+
 class Witness:
     """A processor, a criterion and a streamer, which notes all that it is given."""
 

@@ -27,6 +27,7 @@ SHORT = {"sliding_window": 12, "attention_chunk_size": 12, "window_size": 12, "a
 def test_every_family(family, device, said, monkeypatch):
     for name, value in (SHORT | {"use_cache": True, "output_router_logits": False, "eos_token_id": None}).items():
         monkeypatch.setitem(FIELDS, name, value)
+    monkeypatch.setattr("opreg.patching.decode_ops.has_kernel", lambda weight, batch: True)
     try:
         stock = build_tiny(family).to(device).eval()
     except Exception as error:

@@ -16,8 +16,8 @@ from opreg.ops.common import LARGE_CALL
 from opreg.ops.mlp import ACTIVATIONS, gated_linear
 from opreg.patching import decode_ops, probe
 from opreg.patching.audit import ARITHMETIC, check_operations, stand_in
+from opreg.patching.bypass import unfused
 from opreg.patching.classes import Match, Swap, kind, stock_class
-from opreg.patching.deferred import computed
 from opreg.patching.guards import Guard, Refusal
 from opreg.patching.hooks import is_plain_linear, is_watched
 
@@ -89,7 +89,10 @@ def norm(original: Any, op: str, eps: str, offset: float, widens: bool, narrows:
         weight = self.weight if weight is None else weight  # FSDP and DataParallel make it a plain attribute
         if weight is None or not self._opreg_guard(self):
             return original.forward(self, x)
-        y = ops.rms_norm(computed(x), weight, getattr(self, eps), weight_offset=offset)
+        if decode_ops.current():
+            y = unfused(ops.rms_norm, x, weight, getattr(self, eps), weight_offset=offset)
+        else:
+            y = ops.rms_norm(x, weight, getattr(self, eps), weight_offset=offset)
         if x.dtype != weight.dtype and (widens if weight.element_size() > x.element_size() else narrows):
             return y.to(weight.dtype)
         return y

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from opreg import ops
 from opreg.patching import probe
 from opreg.patching.audit import ARITHMETIC, check_operations
+from opreg.patching.bypass import unfused
 from opreg.patching.call_sites import calls_of
 from opreg.patching.classes import stock_class
 from opreg.patching.guards import Guard, Refusal
@@ -43,7 +44,8 @@ def replacement(
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs != expected or q.ndim != 4 or cos.ndim != 3 or q.dtype != k.dtype:
             return scope[NAME](q, k, cos, sin, *args, **kwargs)
-        return ops.rotary_emb_qk(q, k, cos, sin, interleaved, layout=layout, rotary_dim=channels_each * cos.size(2))
+        rotary_dim = channels_each * cos.size(2)
+        return unfused(ops.rotary_emb_qk, q, k, cos, sin, interleaved, layout=layout, rotary_dim=rotary_dim)
 
     return rotate
 

@@ -18,6 +18,7 @@ from opreg.accelerator import is_capturing
 from opreg.core import preference
 from opreg.core.call import PLAIN
 from opreg.patching import layouts, masks
+from opreg.patching.bypass import unfused
 from opreg.patching.hooks import has_global_hooks
 from opreg.patching.placeholders import Placeholder, layout_for
 from opreg.registry import get_op
@@ -30,6 +31,7 @@ IGNORED = frozenset({
     "sliding_window", "position_ids", "position_embeddings", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k",
     "max_length_q", "max_length_k", "seq_idx", "use_cache", "cache", "past_key_values", "output_hidden_states",
     "output_router_logits", "return_dict", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch",
+    "tokenizer",
 })  # fmt: skip
 
 Route = tuple[str, bool, bool]  # an implementation's name, whether the call has a soft cap, and whether it has sinks
@@ -51,7 +53,7 @@ class Router:
         is_usual_call = len(args) + ("attention_mask" in kwargs) == 5
         can_route = is_usual_call and (torch_private.is_eager() or isinstance(args[2], Placeholder))
         if can_route and self._is_known(implementation, stock):
-            result = _route(implementation, self.routes, partial(stock, *args, **kwargs), *args, **kwargs)
+            result = unfused(_route, implementation, self.routes, partial(stock, *args, **kwargs), *args, **kwargs)
             if result is not None:
                 return result
         return stock(*args, **kwargs)

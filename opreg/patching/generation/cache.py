@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from opreg import ops
+from opreg.patching.bypass import unfused
 from opreg.patching.guards import Refusal
 from opreg.patching.layouts import Layout, Pages
 from opreg.patching.placeholders import Placeholder
@@ -143,7 +144,7 @@ class _Layer:
         given = self._buffers if layout is None else [Placeholder.of(x, "cache", 2, layout) for x in self._buffers]
         pages, writes = [x.transpose(1, 2) for x in self._buffers], []
 
-        def update(keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        def write(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             if keys.shape[2] != 1:
                 raise Refusal("it caches more than one token a step")
             writes.append(True)
@@ -156,7 +157,8 @@ class _Layer:
         self.for_model, self.writes = for_model, writes
         vars(self.for_model).pop("cumulative_length", None)  # on the host, where it would not advance
         vars(self.for_model).update(
-            keys=given[0], values=given[1], update=update,
+            keys=given[0], values=given[1],
+            update=lambda key_states, value_states, *args, **kwargs: unfused(write, key_states, value_states),
             get_seq_length=lambda: seen + len(writes),
             get_mask_sizes=lambda *args: (group.capacity, group.offset),
         )  # fmt: skip
