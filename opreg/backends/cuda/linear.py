@@ -21,19 +21,19 @@ class Tile(NamedTuple):
 
 
 VEC, MAX_K = 8, 1 << 30
-WIDE, NARROW, PAIRED, DEEP = Tile(16, 1, 4, 2), Tile(8, 1, 4, 4), Tile(8, 2, 4, 2), Tile(8, 1, 8, 2)
 # A larger prefetch delays the previous kernel's own loads by more than it saves.
 MAX_PREFETCHED_BYTES = 10 << 20
 
 
 def _tile(problem: Linear, tokens: int, gpu: Gpu) -> Tile:
-    """Few rows need all the loads in flight that a block can have. Many tokens need rows that share each load of x."""
-    k, has_few_rows = problem.x.shape[-1], problem.outputs[0].shape[-1] <= 16 * gpu.multiprocessors
+    """If it can, a launch is one even wave. More rows in a block also share each load of x, which many tokens need."""
     if problem.gate:
-        return PAIRED
-    if tokens > 8:
-        return DEEP if has_few_rows else PAIRED
-    return WIDE if k > (1024 if has_few_rows else 3072) else NARROW
+        return Tile(8, 2, 4, 2)
+    groups = ceil_div(problem.outputs[0].shape[-1], 8)
+    for most, tile in ((1, Tile(16, 1, 4, 2)), (4, Tile(16, 2, 2, 2)), (5, Tile(16, 5, 2, 1))):
+        if groups <= most * gpu.multiprocessors:
+            return tile
+    return Tile(8, 1, 8, 2) if tokens == 1 and problem.x.shape[-1] >= 2048 else Tile(8, 2, 4, 2)
 
 
 def why_not(problem: Linear, gpu: Gpu) -> str | None:

@@ -12,6 +12,7 @@ from opreg.problems.linear import Biases, Weights, pairs
 
 def fused_linear(x: Tensor, weight: Weights, bias: Biases, gate: str | None, residual: Tensor | None) -> Tensor:
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        x = x.contiguous()  # cuBLAS takes no stride of 2^31
         results = [F.linear(x, *pair) for pair in pairs(weight, bias)]
         if gate is not None:
             y = gated(gate, results[0], results[1] if len(results) > 1 else None, None)

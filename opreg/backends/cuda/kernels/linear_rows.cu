@@ -15,7 +15,7 @@ constexpr bool EXACT = false;
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * TOKEN_GROUPS, ROWS = 8 * GROUPS;
 constexpr int COLUMNS = GATED ? ROWS / 2 : ROWS;  // of the result. With a gate, the second half of the rows is up's
 constexpr int WARP_K = 32 * UNROLL, BLOCK_K = WARPS * WARP_K;
-static_assert(TOKENS * COLUMNS <= THREADS, "each thread finishes one result");
+constexpr int RESULTS = (TOKENS * COLUMNS + THREADS - 1) / THREADS;  // that a thread finishes
 
 struct Part {
   const T* weight;
@@ -36,6 +36,28 @@ struct Args {
   i64 tokens, k, columns, x_stride, residual_strides[2];
 };
 
+// One element of the result. What is added to it is loaded at the start, so that the end does not wait for memory.
+struct Result {
+  T* address;  // null if there is no such element
+  Vec<T, 1> bias, up_bias, residual;
+
+  static Result of(const Args& args, const Part& part, int token, i64 row) {
+    const i64 column = part.first_column + row;
+    const bool exists = token < args.tokens && row < part.rows;
+    const T* residuals = args.residual + token * args.residual_strides[0];
+    return {
+        exists ? args.y + token * args.columns + column : nullptr, part.bias_of(row), GATED ? args.parts[GATED].bias_of(row) : Vec<T, 1>{},
+        load<1, false>(residuals, column, args.residual_strides[1], args.residual && exists)};
+  }
+
+  void finish(float sum, float up_sum) const {
+    float value[] = {round_to<T>(sum + bias[0])};
+    if (GATED) value[0] = round_to<T>(round_to<T>(Gate::value(value[0])) * round_to<T>(up_sum + up_bias[0]));
+    value[0] += residual[0];
+    store<true>(address, 0, 1, rounded<T>(value));
+  }
+};
+
 KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int index = 0;
@@ -47,10 +69,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
   UNROLLED(g, GROUPS) rows[g] = (8 * g < COLUMNS ? part : up).row(row0 + 8 * g % COLUMNS + lane / 4) + first;
   UNROLLED(h, TOKEN_GROUPS) tokens[h] = args.x + (8 * h + lane / 4) * args.x_stride + first;
   if (PREFETCH && lane % 4 == 0) UNROLLED(g, GROUPS) UNROLLED(u, UNROLL / 2) if (64 * u < length) prefetch_to_l2(rows[g] + 64 * u);
-  const int token = threadIdx.x / COLUMNS;
-  const i64 row = row0 + threadIdx.x % COLUMNS, column = part.first_column + row;
-  T* y = args.y + token * args.columns + column;
-  pdl_wait(rows[0], rows[GROUPS - 1], tokens[0], y);
+  pdl_wait(rows[0], rows[GROUPS - 1], tokens[0]);
 
   Vec<T, 8> weights[UNROLL][GROUPS];
   auto load_weights = [&](int k0) {
@@ -61,9 +80,11 @@ KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
   };
   load_weights(0);
   __syncwarp();  // or the compiler would put the work below before those loads
-  const bool finishes = token < args.tokens && row < part.rows;
-  const Vec<T, 1> bias = part.bias_of(row), up_bias = GATED ? up.bias_of(row) : Vec<T, 1>{};
-  const Vec<T, 1> residual = load<1, false>(args.residual + token * args.residual_strides[0], column, args.residual_strides[1], args.residual && finishes);
+  Result results[RESULTS];
+  UNROLLED(r, RESULTS) {
+    const u32 i = r * THREADS + threadIdx.x;
+    results[r] = Result::of(args, part, i / COLUMNS, row0 + i % COLUMNS);
+  }
 
   float sums[GROUPS][4] = {};
 #pragma unroll 1
@@ -85,13 +106,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) linear_rows(const __grid_constant__ Args args) {
   auto& partials = shared<float[WARPS][TOKENS][ROWS]>();
   UNROLLED(g, GROUPS) UNROLLED(i, 2 * TOKEN_GROUPS) partials[warp][lane / 4 + i / 2 * 8][8 * g + first_column() + i % 2] = sums[g][i];
   __syncthreads();
-  if (!finishes) return;
-  auto total = [&](int offset, float sum) {
-    UNROLLED(w, WARPS) sum += partials[w][token][offset + threadIdx.x % COLUMNS];
-    return round_to<T>(sum);
-  };
-  float result[] = {total(0, bias[0])};
-  if constexpr (GATED) result[0] = round_to<T>(round_to<T>(Gate::value(result[0])) * total(COLUMNS, up_bias[0]));
-  result[0] += residual[0];
-  store<true>(y, 0, 1, rounded<T>(result));
+  UNROLLED(r, RESULTS) if (results[r].address) {
+    const u32 i = r * THREADS + threadIdx.x;
+    float totals[2] = {};
+    UNROLLED(w, WARPS) UNROLLED(is_up, 1 + GATED) totals[is_up] += partials[w][i / COLUMNS][is_up * COLUMNS + i % COLUMNS];
+    results[r].finish(totals[0], totals[1]);
+  }
 }
