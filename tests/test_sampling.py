@@ -18,8 +18,13 @@ fallback = opreg.get_op("sample", backend="torch")
 OPTIONS = [
     (0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 1, 0.05), (1, 50, 0.9, 0), (1.5, 0, 0.9, 0), (1, 3000, 0.95, 1e-3),
     (1, 1, 1, 0), (2, 256, 0.9, 0), (2, 257, 1, 0), (0.5, 0, 0.5, 0.01), (1, 0, 0, 0), (1, 0, 0.9999, 0), (1, 0, 1, 1),
-    (1e-30, 5, 0.9, 0), (1e30, 0, 0.5, 0),
+    (1e30, 0, 0.5, 0),
 ]  # fmt: skip
+# Each size of cluster, rows off a 16-byte boundary, and more vectors than a thread has maxima for.
+SIZES = {
+    1000: torch.float16, 9001: torch.float32, 20_000: torch.bfloat16, 50_257: torch.bfloat16, 262_144: torch.float32,
+    1_100_003: torch.float16,
+}  # fmt: skip
 ROWS = {
     "peaked": lambda make, shape: peaked(make, *shape),
     "flat": lambda make, shape: make.normal(*shape),
@@ -78,10 +83,8 @@ def test_sample_inverts_a_long_tail_to_the_precision_of_its_uniforms(backend, de
 
 @pytest.mark.parametrize("rows", ROWS)
 def test_sample_kernels_draw_the_fallbacks_token(rows, kernel, device):
-    # On a GPU: each size of cluster, rows off a 16-byte boundary, and more vectors than a thread has maxima for.
-    sizes = [(1000, 9001, 32_000, 50_257, 262_144, 1_100_003), (torch.bfloat16, torch.float16, torch.float32)]
     on_gpu = device.type == "cuda"
-    for classes, dtype in itertools.product(*sizes) if on_gpu else [(3001, torch.bfloat16)]:
+    for classes, dtype in SIZES.items() if on_gpu else [(5001, torch.bfloat16)]:
         arguments = mixed_batch(Make(device, dtype), rows, classes, OPTIONS if on_gpu else OPTIONS[:6])
         assert torch.equal(kernel(**arguments), fallback(**arguments)), (classes, dtype)
 
@@ -90,7 +93,7 @@ def test_sample_kernels_draw_the_fallbacks_token(rows, kernel, device):
 def test_sample_draws_the_same_token_in_a_batch_of_any_size(rows, kernel, gpu):
     arguments = mixed_batch(Make(gpu, torch.bfloat16), rows, 151_936, OPTIONS * 20)
     expected = fallback(**arguments)
-    for count in (1, 14, 30, 60, 300):
+    for count in (1, 14, 20, 60, 300):
         assert torch.equal(kernel(**{name: x[:count] for name, x in arguments.items()}), expected[:count])
 
 

@@ -9,7 +9,6 @@ from opreg.ops.sampling import sample
 from opreg.problems.sampling import Sampling
 
 THREADS = 512
-CLUSTERS = {8: CLUSTER_SM_PERCENT, 4: 100, 2: 100}  # with the percentage of the SMs that each size can use
 MIN_CLASSES = 4000  # for each block of a cluster
 BLOCK_SHARED_BYTES, SHARED_BYTES_PER_RANK = 51_232, 8224  # the kernel checks them
 
@@ -27,9 +26,10 @@ def _shared_bytes(cluster: int) -> int:
 
 def _cluster(rows: int, classes: int, gpu: Gpu) -> int:
     """Blocks for each row: as many as have an SM to themselves, and enough to read."""
-    for cluster, sm_percent in CLUSTERS.items():
+    for cluster in (8, 4, 2):
+        available = gpu.multiprocessors * (CLUSTER_SM_PERCENT if cluster > 2 else 100) // 100
         fits = cluster <= gpu.max_cluster and _shared_bytes(cluster) <= gpu.shared_bytes
-        if fits and rows * cluster <= gpu.multiprocessors * sm_percent // 100 and classes >= cluster * MIN_CLASSES:
+        if fits and rows * cluster <= available and classes >= cluster * MIN_CLASSES:
             return cluster
     return 1
 

@@ -12,29 +12,26 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from opreg.backends.triton.common import LOG2E
+from opreg.backends.triton.sampling_search import (
+    LOWEST,
+    UNSET_BITS,
+    Masses,
+    Row,
+    gather,
+    kept_mass,
+    kth_largest,
+    load_block,
+    threshold,
+    total_mass,
+)
 from opreg.kernels import Gpu, TensorSpec
 from opreg.kernels.triton import Launch, Value, register
 from opreg.ops.sampling import sample
 from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
 
 WARPS = {512: 2, 4096: 16}  # by the block size
-UNSET_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}  # the low bits of a float32 that stay 0
-LOWEST, HOTTEST = constexpr(float("-inf")), constexpr(MAX_TEMPERATURE)
+HOTTEST = constexpr(MAX_TEMPERATURE)
 BET = constexpr(128)  # the tokens that top-p alone is first tried on
-
-
-class Row(NamedTuple):
-    start: tensor
-    step: tensor
-    width: tensor
-
-
-class Masses(NamedTuple):
-    """What turns a logit into its mass. The likeliest token has `unit`."""
-
-    highest: tensor
-    scale: tensor
-    unit: tensor
 
 
 class Options(NamedTuple):
@@ -42,39 +39,6 @@ class Options(NamedTuple):
     top_k: tensor  # 0 if it is off
     top_p: tensor
     min_p: tensor
-
-
-@triton.jit
-def _gather(row: Row, col: tensor) -> tensor:
-    """Logits as float32, with -inf for NaN and past the end."""
-    x = tl.load(row.start + col * row.step, col < row.width, LOWEST).to(tl.float32)
-    return tl.where(x == x, x, LOWEST)
-
-
-@triton.jit
-def _load(row: Row, col0: tensor, BLOCK: constexpr) -> tensor:
-    return _gather(row, col0 + tl.arange(0, BLOCK))
-
-
-@triton.jit
-def _mass(x: tensor, masses: Masses) -> tensor:
-    exponent = tl.where(x == masses.highest, 0.0, (x - masses.highest) * masses.scale)  # the highest may be infinite
-    return (tl.exp2(exponent) * masses.unit).to(tl.int64)
-
-
-@triton.jit
-def _kept_mass(x: tensor, masses: Masses, floor: tensor, least: tensor) -> tensor:
-    mass = _mass(x, masses)
-    return tl.where((x >= floor) & (mass >= least), mass, 0)
-
-
-@triton.jit
-def _total(row: Row, masses: Masses, floor: tensor, least: tensor, BLOCK: constexpr) -> tensor:
-    sums, col0 = tl.zeros((BLOCK,), tl.int64), 0
-    while col0 < row.width:
-        sums += _kept_mass(_load(row, col0, BLOCK), masses, floor, least)
-        col0 += BLOCK
-    return tl.sum(sums)
 
 
 @triton.jit
@@ -90,67 +54,16 @@ def _most_above(total: tensor, top_p: tensor) -> tensor:
 
 
 @triton.jit
-def _key(logit: tensor, UNSET: constexpr) -> tensor:
-    """An integer in the order of the floats, without the bits that the logits' dtype never sets. Both zeros give 0."""
-    bits = logit.to(tl.int32, bitcast=True)
-    size = (bits & 0x7FFFFFFF) >> UNSET
-    return tl.where(bits < 0, -size, size).to(tl.int64)
-
-
-@triton.jit
-def _logit(key: tensor, UNSET: constexpr) -> tensor:
-    size = (tl.abs(key).to(tl.int32) << UNSET).to(tl.float32, bitcast=True)
-    return tl.where(key < 0, -size, size)
-
-
-@triton.jit
-def _threshold(
-    row: Row, masses: Masses, floor: tensor, target: tensor, BY_MASS: constexpr, BLOCK: constexpr, UNSET: constexpr
-) -> tensor:
-    """The highest logit at which the count or mass from the top exceeds `target`, or else `floor`.
-
-    Each pass tries three pivots, and so settles two bits.
-    """
-    low, high = _key(floor, UNSET), _key(masses.highest, UNSET)
-    while low < high:
-        step, col0 = (high - low + 4) // 4, 0
-        zeros = tl.zeros((BLOCK,), tl.int64 if BY_MASS else tl.int32)
-        first, second, third = zeros, zeros, zeros
-        while col0 < row.width:
-            x = _load(row, col0, BLOCK)
-            weight = _mass(x, masses) if BY_MASS else 1
-            first += tl.where(x >= _logit(low + step, UNSET), weight, 0)
-            second += tl.where(x >= _logit(low + 2 * step, UNSET), weight, 0)
-            third += tl.where(x >= _logit(low + 3 * step, UNSET), weight, 0)
-            col0 += BLOCK
-        passed = (tl.sum(first) > target).to(tl.int64) + (tl.sum(second) > target) + (tl.sum(third) > target)
-        low += passed * step
-        high = tl.minimum(high, low + step - 1)
-    return _logit(low, UNSET)
-
-
-@triton.jit
 def _scan(row: Row, BLOCK: constexpr) -> tl.tuple:
     """The maximum at each place in a block over all the row's blocks, and the index of the first largest logit."""
     maxima, starts, col0 = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32), 0
-    x = _load(row, 0, BLOCK)
+    x = load_block(row, 0, BLOCK)
     while col0 < row.width:
-        prefetched = _load(row, col0 + BLOCK, BLOCK)
+        prefetched = load_block(row, col0 + BLOCK, BLOCK)
         maxima, starts = tl.maximum(maxima, x), tl.where(x > maxima, col0, starts)
         x = prefetched
         col0 += BLOCK
     return maxima, tl.min(tl.where(maxima == tl.max(maxima), starts + tl.arange(0, BLOCK), row.width))
-
-
-@triton.jit
-def _bound(maxima: tensor, k: tensor, UNSET: constexpr) -> tensor:
-    """The k-th largest of the maxima. At least k tokens reach it, and as a rule not many more."""
-    low, high = _key(tl.min(maxima), UNSET), _key(tl.max(maxima), UNSET)
-    while low < high:
-        middle = high - (high - low) // 2
-        enough = tl.sum((maxima >= _logit(middle, UNSET)).to(tl.int32)) >= k
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-    return _logit(low, UNSET)
 
 
 @triton.jit
@@ -175,7 +88,7 @@ def _shortlist(
     while (done < candidates) & (count <= BLOCK):
         candidate = done + tl.arange(0, LIST_BLOCK)
         col = candidate // place_count * BLOCK + tl.load(places + candidate % place_count)
-        x = _gather(row, col)
+        x = gather(row, col)
         listed = (x >= bound) & (x > LOWEST)
         slot, count = _append(listed, count)
         tl.store(logits + slot, x, listed & (slot < BLOCK))
@@ -191,20 +104,20 @@ def _draw(
 ) -> tensor:
     """Filter a row or a shortlist, and draw a position in it. Under top-p alone the caller gives `most_above`."""
     if options.top_k > 0:
-        floor = _threshold(row, masses, floor, options.top_k - 1, False, BLOCK, UNSET)
+        floor = threshold(row, masses, floor, options.top_k - 1, False, BLOCK, UNSET)
     if options.top_p < 1:
         if options.top_k > 0:
-            most_above = _most_above(_total(row, masses, floor, 0, BLOCK), options.top_p)
-        floor = _threshold(row, masses, floor, most_above, True, BLOCK, UNSET)
+            most_above = _most_above(total_mass(row, masses, floor, 0, BLOCK), options.top_p)
+        floor = threshold(row, masses, floor, most_above, True, BLOCK, UNSET)
     least = tl.ceil(_share(masses.unit.to(tl.int64), options.min_p)).to(tl.int64)
-    total = _total(row, masses, floor, least, BLOCK)
+    total = total_mass(row, masses, floor, least, BLOCK)
     rest, col0 = tl.minimum(_share(total, options.uniform).to(tl.int64), total - 1), 0
-    mass = _kept_mass(_load(row, 0, BLOCK), masses, floor, least)
+    mass = kept_mass(load_block(row, 0, BLOCK), masses, floor, least)
     passed = tl.sum(mass)
     while passed <= rest:
         rest -= passed
         col0 += BLOCK
-        mass = _kept_mass(_load(row, col0, BLOCK), masses, floor, least)
+        mass = kept_mass(load_block(row, col0, BLOCK), masses, floor, least)
         passed = tl.sum(mass)
     return col0 + tl.sum((tl.cumsum(mass, 0) <= rest).to(tl.int32))
 
@@ -240,15 +153,15 @@ def sample_rows(
         has_top_k, has_top_p = options.top_k > 0, options.top_p < 1
         floor, most_above, token = tl.full((), LOWEST, tl.float32), tl.cast(0, tl.int64), -1
         if has_top_p & ~has_top_k:
-            most_above = _most_above(_total(row, masses, floor, 0, BLOCK), options.top_p)
+            most_above = _most_above(total_mass(row, masses, floor, 0, BLOCK), options.top_p)
 
         # Under top-p alone a shortlist is a bet that the row is peaked.
         if (row.width > BLOCK) & tl.where(has_top_k, options.top_k <= BLOCK // 2, has_top_p):
             short_logits, short_indices = listed_logits + index * BLOCK, listed_indices + index * 2 * BLOCK
-            bound = _bound(maxima, tl.where(has_top_k, options.top_k, BET), UNSET)
+            bound = kth_largest(maxima, tl.where(has_top_k, options.top_k, BET), UNSET)
             count = _shortlist(row, maxima, bound, short_logits, short_indices, BLOCK, LIST_BLOCK)
             listed = Row(short_logits, 1, tl.minimum(count, BLOCK))
-            if (count <= BLOCK) & (_total(listed, masses, bound, 0, LIST_BLOCK) > most_above):
+            if (count <= BLOCK) & (total_mass(listed, masses, bound, 0, LIST_BLOCK) > most_above):
                 token = tl.load(short_indices + _draw(listed, masses, options, bound, most_above, LIST_BLOCK, UNSET))
         if token < 0:
             token = _draw(row, masses, options, floor, most_above, BLOCK, UNSET)
@@ -260,8 +173,9 @@ def schedule(problem: Sampling, gpu: Gpu) -> list[Launch]:
     block = next((block for block in WARPS if classes <= 4 * block), max(WARPS))
     arguments: dict[str, Value] = dict(logits=logits, tokens=problem.outputs[0], uniforms=problem.uniform)
     arguments.update(strides=logits.stride(), width=classes, unit=problem.unit)
-    arguments["listed_logits"] = TensorSpec((rows, block), logits.dtype)
-    arguments["listed_indices"] = TensorSpec((rows, 2, block), torch.int32)
+    lists = rows if classes > block else 1  # a row within one block needs no shortlist
+    arguments["listed_logits"] = TensorSpec((lists, block), logits.dtype)
+    arguments["listed_indices"] = TensorSpec((lists, 2, block), torch.int32)
     option_strides = [problem.uniform.stride(0)]
     for name, (by_row, number) in problem.options().items():
         arguments[f"{name}s"], arguments[name] = by_row, number

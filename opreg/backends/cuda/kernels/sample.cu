@@ -46,7 +46,7 @@ inline int first_largest(Cluster& cluster, const LogitRow& row, float thread_max
   struct alignas(8) Best { int key, index; };
   const int key = warp_max(key_of(thread_maximum));
   int index = key == key_of(-infinity()) ? 0 : row.width;
-  if (index > 0) row.each_sparse(logit_of(key), [&](float, int at) { index = min(index, at); });
+  if (index > 0) row.each(logit_of(key), [&](float, int at) { index = min(index, at); });
   const Best best = cluster.fold_warps(Best{key, warp_min(index)}, Best{key_of(-infinity()), 0}, [](Best a, Best b) {
     return a.key > b.key || (a.key == b.key && a.index < b.index) ? a : b;
   });
@@ -83,6 +83,7 @@ KERNEL(THREADS, 1024 / THREADS) sample(const __grid_constant__ Args args) {
   const float highest = logit_of(maxima.highest);
   if (highest == -infinity()) return finish(0);
 
+  // Within this range a temperature and its reciprocal are both normal floats.
   const Masses mass_of = {highest, fminf(fmaxf(temperature, 0x1p-126f), 0x1p126f), args.unit};
   const float top_p = fraction(any_top_p), uniform = fraction(any_uniform);
   const bool has_top_k = top_k > 0 && top_k < row.width, has_top_p = any_top_p < 1;
@@ -101,10 +102,11 @@ KERNEL(THREADS, 1024 / THREADS) sample(const __grid_constant__ Args args) {
   const bool has_top_p_alone = has_top_p && !has_top_k;
   if (has_top_p_alone) count_total();
 
-  // Under top-p alone a shortlist is a bet that the row is peaked.
+  // Under top-p alone a shortlist is a bet that BET tokens hold the nucleus. If not, the pass that lists them is wasted.
+  constexpr int BET = 128;
   const bool has_small_k = has_top_k && top_k <= GroupMaxima::MAX_K;
   if (has_small_k || has_top_p_alone || maxima.count(floor) <= GroupMaxima::MAX_K) {
-    const float bound = maxima.bound(has_small_k ? top_k : GroupMaxima::MAX_K, floor);
+    const float bound = maxima.bound(has_small_k ? top_k : has_top_p_alone ? BET : GroupMaxima::MAX_K, floor);
     Shortlist list(memory.shortlist, cluster, row, bound, mass_of);
     u64 listed = has_top_p_alone && list.fits() ? list.total() : 0;
     if (list.fits() && (!has_top_p_alone || bound == floor || listed > most_above)) {

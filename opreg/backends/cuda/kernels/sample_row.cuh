@@ -46,7 +46,7 @@ inline u64 at_least(u64 mass, u64 least_mass) { return mass >= least_mass ? mass
 inline u64 draw_target(u64 total, float uniform) { return min(u64(double(total) * uniform), total - 1); }
 
 // Warps take 32 vectors at a time, from each block in turn. The likely tokens of a real vocabulary lie close together,
-// and this spreads them over the blocks and the lanes.
+// and this spreads them over the blocks and the lanes. A STRIDED row is read by element.
 //
 // A RAGGED row starts `lead` elements past a 16-byte boundary, or ends off one. Vectors stay aligned in memory, so the
 // first and the last are read by element. Whatever lies outside the row reads as NaN, which fails every comparison.
@@ -72,7 +72,7 @@ class LogitRow {
     return logits;
   }
 
-  // Calls `body(logits, index of their first)` for COUNT of this thread's vectors, once all their loads have started.
+  // Calls `body(logits, index of their first, u)` for COUNT of this thread's vectors, once all their loads have started.
   template <int COUNT, class Body> void read(int start, Body body) const {
     Logits batch[COUNT];
     UNROLLED(u, COUNT) {
@@ -158,7 +158,9 @@ class LogitRow {
   template <class Body> void each_sparse(float floor, Body body) const {
     each_batch(floor, [&](int start) {
       u32 found = 0;
-      read<BATCH>(start, [&](const Logits& logits, int, int u) { UNROLLED(i, VEC) if (logits[i] >= floor) found |= 1u << u * VEC + i; });
+      read<BATCH>(start, [&](const Logits& logits, int, int u) {
+        UNROLLED(i, VEC) if (logits[i] >= floor) found |= 1u << u * VEC + i;
+      });
       for (; found; found &= found - 1) {
         const u32 bit = __ffs(found) - 1;
         const int index = start + bit / VEC * STRIDE + bit % VEC;

@@ -73,7 +73,7 @@ class Shortlist {
 
  public:
   struct Shared {
-    Token tokens[2][CAPACITY];   // a filter copies from one to the other
+    Token tokens[2][CAPACITY];    // a filter copies from one to the other
     int counts[1 + MAX_FILTERS];  // the tokens that this block has found, then those that each filter has kept
   };
 
@@ -90,7 +90,9 @@ class Shortlist {
     });
     __syncthreads();
     if (threadIdx.x == 0) draft.count = memory.counts[0];
-    const auto all = cluster.all_gather<Message>([](const Message& own) { return 16 + min(own.count, CAPACITY) * int(sizeof(Found)); });
+    const auto all = cluster.all_gather<Message>([](const Message& own) {
+      return int(sizeof(Message) - (CAPACITY - min(own.count, CAPACITY)) * sizeof(Found));
+    });
 
     int owner = 0, skipped = 0;
     UNROLLED(rank, CLUSTER) {
@@ -135,10 +137,11 @@ class Shortlist {
 
   // Draws among the tokens of at least `least_mass`.
   void draw(float uniform, u64 least_mass, i64& drawn) const {
-    if (threadIdx.x / 32 * (32 / LANES) >= count) return;
+    if (threadIdx.x / 32 * (32 / LANES) >= count) return;  // the warp has no token
     const u64 target = draw_target(total(least_mass), uniform);
-    compare([&](const Token& own, const Token& other) { return other.index < own.index ? at_least(other.mass, least_mass) : 0; },
-            [&](const Token& own, u64 before) { if (before <= target && target - before < at_least(own.mass, least_mass)) drawn = own.index; });
+    auto kept = [&](const Token& token) { return at_least(token.mass, least_mass); };
+    compare([&](const Token& own, const Token& other) { return other.index < own.index ? kept(other) : 0; },
+            [&](const Token& own, u64 before) { if (before <= target && target < before + kept(own)) drawn = own.index; });
   }
 
  private:
