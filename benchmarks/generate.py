@@ -2,7 +2,8 @@
 
     python benchmarks/generate.py [llama-1b] [llama-8b] [qwen3-0.6b] [qwen3-4b] [gemma3-1b] [gemma2-2b] [--compiled]
 
-Times are in ms a token, and include the prompt and the capture. The limit is the time to read the weights once.
+Times are in ms a token, and include the prompt and the capture. The limit is the time to read the weights once,
+at the rate of this GPU's copies.
 """
 
 import argparse
@@ -29,7 +30,6 @@ MODELS = {
     "gemma2-2b": ("gemma2", (26, 2304, 9216, 8, 4, 256, 256000), {"attn_implementation": "eager"}),
 }
 SHARED = {"tie_word_embeddings": True, "eos_token_id": None, "pad_token_id": 0, "max_position_embeddings": 1 << 17}
-BYTES_PER_MS = 3.0e9  # an H100's copy
 PROMPT, LONG_PROMPTS, NEW_TOKENS, ROUNDS = 32, (2048, 8192, 32768), 256, 3
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 
@@ -44,10 +44,20 @@ def build(name):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def bytes_per_ms():
+    source, target = torch.zeros(2, 1 << 27, device="cuda")
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    for event in events:
+        torch.neg(source, out=target)
+        event.record()
+    torch.cuda.synchronize()
+    return 2 * source.nbytes / min(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+
+
 def limit(model):
     """A step reads one row of an embedding, unless the head shares it."""
     unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    return (sum(weight.nbytes for weight in model.parameters()) - unread) / BYTES_PER_MS
+    return (sum(weight.nbytes for weight in model.parameters()) - unread) / bytes_per_ms()
 
 
 def call_ms(model, batch, length, tokens, **options):
@@ -64,9 +74,25 @@ def token_ms(model, rounds, batch=1, length=PROMPT, tokens=NEW_TOKENS, unseen=Tr
     return median_low(call_ms(model, batch, length, tokens, **options) for length in lengths) / tokens
 
 
-def after_prompt_ms(model, rounds, length):
-    """A long prompt would hide the tokens' time, so a call that makes only one token is taken off."""
-    return token_ms(model, rounds, length=length) - token_ms(model, rounds, length=length, tokens=1) / NEW_TOKENS
+class Clock:
+    """A streamer that notes when it gets the prompt, and then each token."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, tokens):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        self.put(None)
+
+
+def after_prompt_ms(model, rounds, length, **options):
+    """From the first token to the end, which includes the capture. A long prompt would hide the tokens' time."""
+    clocks = [Clock() for _ in range(rounds)]
+    for clock in clocks:
+        token_ms(model, 1, length=length, streamer=clock, **options)
+    return median_low(1e3 * (clock.times[-1] - clock.times[1]) / (len(clock.times) - 3) for clock in clocks)
 
 
 # SDPA spends 55 ms on each new number of keys, and the compiler far more, so the stock model repeats its lengths.

@@ -7,6 +7,7 @@ import torch
 from test_patch import build
 from test_patch_attention import BATCHES, IDS, MODELS, moved
 from test_patch_families import assert_close
+from torch import nn
 
 import opreg
 
@@ -29,6 +30,23 @@ def pair(device, family="llama", **options):
     """A patched model and a stock one."""
     stock = build(family, device, **FAMILIES.get(family, {}) | options).eval()
     return patched_copy(stock), stock
+
+
+class Meddler(nn.Module):
+    """A user's module, in the place of a model's last norm."""
+
+    def __init__(self, meddle):
+        super().__init__()
+        self.meddle, self.count, self.history = meddle, 0, []
+
+    def forward(self, x):
+        return self.meddle(self, x)
+
+
+def meddle_with(models, meddle):
+    for model in models:
+        model.model.norm = Meddler(meddle)
+    return models
 
 
 def generate(model, **options):

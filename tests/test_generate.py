@@ -144,7 +144,7 @@ def test_sampling_has_the_stock_distribution(device, said):
         "logits_processor": [lambda ids, scores: scores.index_fill(1, ids[0, :1], 1e3 if ids.shape[1] == 1 else 0)]
     }
     expected = generate(stock, input_ids=prompt, **SAMPLED, **first, **EVERYTHING).scores[1][0].softmax(0)
-    tokens = generate(model, input_ids=prompt, **SAMPLED, **first, num_return_sequences=rows, max_new_tokens=3)
+    tokens = generate(model, input_ids=prompt, **SAMPLED, **first, num_return_sequences=rows, max_new_tokens=4)
     assert said().endswith(PAGED)
     shares = tokens[:, 2].bincount(minlength=len(expected)) / rows
     assert 2 < expected.count_nonzero() < SAMPLED["top_k"]
@@ -259,10 +259,10 @@ def test_copies_keep_the_graph_and_unpatch_removes_it(has_loss, device, said):
     stock = pair(device)[1]
     if not has_loss:
         stock.loss_function = print
-    model, expected = patched_copy(stock), generate(stock, max_new_tokens=3)
+    model, expected = patched_copy(stock), generate(stock, max_new_tokens=4)
     assert said() == ""
     for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_same(generate(twin, max_new_tokens=3), expected)
+        assert_same(generate(twin, max_new_tokens=4), expected)
         assert said().endswith(PAGED)
     opreg.unpatch(model)
     assert type(model) is type(stock)

@@ -1,38 +1,17 @@
-"""What a graph cannot hold runs the stock loop, and nothing that goes wrong in a capture outlasts the call."""
-
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""What a graph cannot hold runs the stock loop, with its results, and the log says why."""
 
 import pytest
 import torch
-from generating import EVERYTHING, IDS, PAGED, STOCK, assert_same, check, generate, pair, patched_copy
+from generating import PAGED, STOCK, assert_same, check, generate, meddle_with, pair, patched_copy
 from test_patch import transformers
 from torch import nn
 
 from opreg.accelerator import is_capturing
-from opreg.patching.generation import graph, steps
 from opreg.patching.placeholders import Placeholder
 
 pytestmark = pytest.mark.usefixtures("said")
 
 calls = []
-
-
-class Meddler(nn.Module):
-    """A user's module, in the place of a model's last norm."""
-
-    def __init__(self, meddle):
-        super().__init__()
-        self.meddle, self.count, self.history = meddle, 0, []
-
-    def forward(self, x):
-        return self.meddle(self, x)
-
-
-def meddle_with(models, meddle):
-    for model in models:
-        model.model.norm = Meddler(meddle)
-    return models
 
 
 def count(self, x):
@@ -67,14 +46,14 @@ def assert_falls_back(models, said, reason, **options):
         ({"num_beams": 2}, "beams"),
         ({"use_cache": False}, "no cache"),
         ({"disable_compile": True}, "disable_compile"),
-        ({"max_new_tokens": 2}, "too few tokens"),
+        ({"max_new_tokens": 3}, "too few tokens"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "hidden states"),
     ],
 )
 def test_settings(options, reason, device, said):
     models = pair(device)
     assert_falls_back(models, said, reason, **options)
-    generate(models[0], max_new_tokens=3)
+    generate(models[0], max_new_tokens=4)
     assert said().endswith(PAGED)
 
 
@@ -98,6 +77,17 @@ def test_a_loop_of_the_models_own(device, said):
     stock = pair(device)[1]
     stock.__class__ = type("Own", (type(stock),), {"_sample": sample})
     assert_falls_back((patched_copy(stock), stock), said, "not the one that opreg knows")
+
+
+def test_an_input_that_the_loop_advances(device, said, monkeypatch):
+    def update(self, outputs, kwargs, stock=transformers.GenerationMixin._update_model_kwargs_for_generation, **more):
+        return stock(self, outputs, kwargs, **more) | {"cu_seq_lens_q": kwargs["cu_seq_lens_q"] + 1}
+
+    models = pair(device)
+    check(*models, cu_seq_lens_q=torch.zeros(3, 9))
+    assert said().endswith(PAGED)
+    monkeypatch.setattr(transformers.GenerationMixin, "_update_model_kwargs_for_generation", update)
+    assert_falls_back(models, said, "`cu_seq_lens_q` may change", cu_seq_lens_q=torch.zeros(3, 9))
 
 
 def test_a_new_hook(device, said):
@@ -127,7 +117,7 @@ def test_dynamic_rope(device, said):
 
 def test_inputs_that_depend_on_the_length(device, said):
     models = pair(device, "phi3", original_max_position_embeddings=12)
-    generate(models[0], max_new_tokens=3)
+    generate(models[0], max_new_tokens=4)
     assert said().endswith(PAGED)
     assert_falls_back(models, said, "depends on the length", max_new_tokens=5)
 
@@ -211,99 +201,3 @@ def test_a_placeholder_tells_only_what_does_not_grow():
     for use in (lambda: range(keys.size(2)), lambda: keys.shape[2] == 4, keys.numel, keys.half, lambda: 2 * keys):
         with pytest.raises(BaseException, match=r"on the host|outside a routed attention"):
             use()
-
-
-def in_the_nth_capture(monkeypatch, n, act):
-    step, captures = steps.Steps._step, iter(range(1, 10**6))
-
-    def acting(self):
-        logits = step(self)
-        if next(captures) == n:
-            act()
-        return logits
-
-    monkeypatch.setattr(steps.Steps, "_step", acting)
-
-
-@pytest.mark.parametrize("n", [1, 2])
-def test_ctrl_c_in_a_capture(n, device, said, monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    models, given = pair(device), transformers.DynamicCache()
-    in_the_nth_capture(monkeypatch, n, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        generate(models[0], past_key_values=given)
-    assert not is_capturing(device) and torch.rand(2, device=device).isfinite().all()
-    assert given.get_seq_length() == IDS.shape[1] + 5 * (n - 1)
-    check(*models)
-    assert said().endswith(PAGED)
-
-
-@pytest.mark.parametrize("family", ["mistral", "lfm2"])
-def test_a_later_capture_that_fails(family, device, said, monkeypatch):
-    in_the_nth_capture(monkeypatch, 2, lambda: torch.ones(1, device=device).item())
-    check(*pair(device, family))
-    assert "goes on without a graph" in said()
-
-
-def test_a_streamer_that_raises(device):
-    class Impatient:
-        def __init__(self):
-            self.left = iter(range(3))
-
-        def put(self, tokens):
-            next(self.left)
-
-    caches = []
-    for model in pair(device):
-        caches.append(transformers.DynamicCache())
-        with pytest.raises(StopIteration):
-            generate(model, streamer=Impatient(), past_key_values=caches[-1])
-    assert_same(*caches)
-
-
-def test_two_threads_on_one_model(device, said):
-    model, stock = pair(device)
-    prompts, barrier = [IDS[:2, :5], IDS[:, 2:]], threading.Barrier(2)
-
-    def run(ids):
-        barrier.wait()
-        return [generate(model, input_ids=ids) for _ in range(10 if device.type == "cuda" else 1)]
-
-    with ThreadPoolExecutor(2) as pool:
-        for ids, results in zip(prompts, pool.map(run, prompts)):
-            assert_same(results, [generate(stock, input_ids=ids)] * len(results))
-    assert all(line.endswith(PAGED) for line in said().splitlines())
-
-
-def test_another_thread_works_during_a_capture(gpu, said, monkeypatch):
-    def work():
-        with ThreadPoolExecutor(1) as pool:
-            assert 0 < pool.submit(lambda: torch.rand(1 << 24, device=gpu).mean().item()).result() < 1
-
-    in_the_nth_capture(monkeypatch, 1, work)
-    check(*pair(gpu))
-    assert said().endswith(PAGED)
-
-
-def test_on_another_stream(gpu, said):
-    models, stream = pair(gpu), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        check(*models)
-    assert said().endswith(PAGED)
-
-
-def test_calls_leave_no_memory_behind(gpu, monkeypatch):
-    def memory_after(model):
-        generate(model, **EVERYTHING)
-        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-
-    model, failing = pair(gpu)[0], meddle_with(pair(gpu), lambda self, x: x + x.max().item())[0]
-    memory = [(memory_after(model), memory_after(failing)) for _ in range(6)]
-    assert memory[-1][-1][0] <= memory[1][-1][0] and memory[-1][-1][1] <= memory[1][-1][1]
-    large = meddle_with([model], lambda self, x: x + x.new_zeros(graph.MOST_IDLE_BYTES // 2)[0])[0]
-    generate(large)
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() < memory[-1][-1][1] + graph.MOST_IDLE_BYTES

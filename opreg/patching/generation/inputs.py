@@ -36,9 +36,11 @@ def read_inputs(
         raise Refusal("it has no cache")
     tokens, positions, mask = (prepared.get(name) for name in _STEPPED)
     constants = {name: value for name, value in prepared.items() if name not in (*_STEPPED, cache_name)}
-    for name, value in constants.items():
-        if not (is_literal(value) or name in _TOKEN_TYPES or value is kwargs.get(name)):
-            raise Refusal(f"its input `{name}` may change from step to step")
+    if others := [name for name, value in constants.items() if not (is_literal(value) or name in _TOKEN_TYPES)]:
+        following = model._update_model_kwargs_for_generation({}, dict(kwargs))
+        for name in others:
+            if not constants[name] is kwargs.get(name) is following.get(name):
+                raise Refusal(f"its input `{name}` may change from step to step")
     if not (isinstance(tokens, Tensor) and tokens.shape == (len(input_ids), 1)):
         raise Refusal("it does not take one token a step")
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):

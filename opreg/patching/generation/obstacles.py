@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
@@ -13,6 +15,8 @@ from opreg.patching.guards import Refusal
 from opreg.patching.hooks import has_replaced_forward
 from opreg.sharding import is_dtensor
 
+OLDEST_TRANSFORMERS = "5.17"  # whose loop and caches are known
+_IS_TOO_OLD = Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release
 # These hooks of transformers stay on a model, and do nothing in a decode step that asks for no extra outputs.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
@@ -21,6 +25,7 @@ def in_call(model: Any, input_ids: Tensor, config: Any, synced_gpus: bool) -> st
     """Why this call must run the stock loop, if that shows before the prompt is read."""
     wants_layers = config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states)
     reasons = {
+        f"transformers is older than {OLDEST_TRANSFORMERS}": _IS_TOO_OLD,
         "it was given `disable_compile`": config.disable_compile,
         "it is another model's assistant": config.is_assistant,
         "it has an encoder": model.config.is_encoder_decoder,

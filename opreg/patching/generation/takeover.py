@@ -21,8 +21,8 @@ from opreg.patching.generation.steps import Steps
 from opreg.patching.generation.stopping import Stopping
 from opreg.patching.guards import Refusal
 
-# A capture takes a little longer than an eager step, so one replay does not repay it.
-FEWEST_STEPS = 2
+# Preparing and capturing a step takes nearly as long as two eager ones, so fewer replays do not repay it.
+FEWEST_STEPS = 3
 
 
 class _Finished(Exception):
