@@ -27,51 +27,43 @@ class Grid(NamedTuple):
     balanced: bool
 
 
-# TILES[largest head in the cache, in bytes]. Of two blocks on an SM, one loads while the other starts or ends.
-TILES = {128: Tile(32, 4, 2, 2), 256: Tile(16, 4, 3, 2), 512: Tile(16, 4, 3, 1)}
-# For a long cache, a block has an SM to itself. With room for two, some SMs would get two shares and others none.
-LONG_TILES = {128: Tile(32, 8, 3, 1), 256: Tile(16, 8, 3, 1), 512: Tile(16, 4, 3, 1)}
+# TILES[largest head in the cache, in bytes]. Each takes over half of an SM's shared memory: with room for two blocks,
+# the SMs that the previous kernel leaves first would get two, and others none.
+TILES = {128: Tile(32, 8, 2, 1), 256: Tile(16, 8, 2, 1), 512: Tile(16, 4, 3, 1)}
+# For more blocks than SMs. Of two on an SM, one loads while the other starts or ends.
+SMALL_TILES = TILES | {128: Tile(32, 4, 2, 2), 256: Tile(16, 4, 3, 2)}
 # Up to this many keys for each block, the longest sequence cannot hold a launch up for long, so it needs no balancing.
 UNBALANCED_KEYS = 1024
-SATURATING_SM_PERCENT = 45  # this many of the SMs can take all of the memory's bandwidth
+SATURATING_SM_PERCENT = 45  # nor does it if each sequence has this many of the SMs, which can take all the bandwidth
+FEWEST_KEYS = 64  # for each block of a cluster
 MOST_SHARES = 16  # one cluster may have to join them all
-PREFETCH, FILL, PAIR = 3, 1, 2
+FULL_CLUSTER = 2  # the largest cluster that leaves no SM unused
 BLOCK_M, MAX_CLUSTER = 16, 8  # as in the kernel
 PARTIAL_BYTES, MAILBOX_BYTES = 24, 48  # of the structs `Partial` and `Mailbox`
 
 
-def _resident(cluster: int, tile: Tile, gpu: Gpu) -> int:
+def _resident(cluster: int, gpu: Gpu) -> int:
     """The clusters that can run at once."""
-    return gpu.multiprocessors * tile.blocks_per_sm * (CLUSTER_SM_PERCENT if cluster > 2 else 100) // 100 // cluster
-
-
-def _cluster(row_tiles: int, keys: int, tile: Tile, gpu: Gpu) -> int:
-    """The largest cluster that gives each block some keys, and lets all row tiles run at once."""
-    cluster = 1
-    while cluster < min(gpu.max_cluster, MAX_CLUSTER):
-        if row_tiles > _resident(2 * cluster, tile, gpu) or cluster * tile.warps * tile.block_n >= keys:
-            break
-        cluster *= 2
-    return cluster
+    return gpu.multiprocessors * (CLUSTER_SM_PERCENT if cluster > FULL_CLUSTER else 100) // 100 // cluster
 
 
 def _grid(problem: Paged, width: int, gpu: Gpu) -> Grid:
-    kv_heads, window = problem.k.shape[2], problem.scoring.window
-    row_tiles = problem.sequences * ceil_div(problem.group, BLOCK_M)  # for each key head, with one query a sequence
+    kv_heads, window, largest = problem.k.shape[2], problem.scoring.window, min(gpu.max_cluster, MAX_CLUSTER)
+    shares = problem.sequences * ceil_div(problem.group, BLOCK_M)  # if each row tile is one
     keys = problem.capacity if window is None else min(problem.capacity, window)
-    cluster = _cluster(row_tiles * kv_heads, keys, TILES[width], gpu)
-    if problem.cu_seqlens is None and keys <= cluster * UNBALANCED_KEYS:
-        return Grid(TILES[width], cluster, row_tiles, False)
-
-    tile = LONG_TILES[width]
-    cluster = _cluster(row_tiles * kv_heads, keys, tile, gpu)
-    if problem.cu_seqlens is None and 100 * cluster * kv_heads >= SATURATING_SM_PERCENT * gpu.multiprocessors:
-        return Grid(tile, cluster, row_tiles, False)
-
-    cluster = min(cluster, PAIR)  # a larger one leaves some SMs unused
-    while cluster < min(gpu.max_cluster, MAX_CLUSTER) and _resident(cluster, tile, gpu) // kv_heads > MOST_SHARES:
+    cluster = 1
+    while cluster < largest and shares * kv_heads <= _resident(2 * cluster, gpu) and keys > cluster * FEWEST_KEYS:
         cluster *= 2
-    return Grid(tile, cluster, max(FILL * _resident(cluster, tile, gpu) // kv_heads, 1), True)
+
+    saturates = 100 * cluster * kv_heads >= SATURATING_SM_PERCENT * gpu.multiprocessors
+    if problem.cu_seqlens is None and (saturates or keys <= cluster * UNBALANCED_KEYS):
+        tiles = SMALL_TILES if shares * kv_heads > gpu.multiprocessors else TILES
+        return Grid(tiles[width], cluster, shares, balanced=False)
+
+    cluster = min(cluster, FULL_CLUSTER)
+    while cluster < largest and _resident(cluster, gpu) // kv_heads > MOST_SHARES:
+        cluster *= 2
+    return Grid(TILES[width], cluster, max(_resident(cluster, gpu) // kv_heads, 1), balanced=True)
 
 
 def _shared_bytes(problem: Paged, tile: Tile, rows: int, items: int) -> int:
@@ -93,7 +85,7 @@ def launches(problem: Paged, gpu: Gpu) -> list[Launch]:
     shared_bytes = _shared_bytes(problem, tile, rows, items)
     constants |= dict(
         ROWS=rows, BLOCK_N=tile.block_n, WARPS=tile.warps, STAGES=tile.stages, BLOCKS_PER_SM=tile.blocks_per_sm,
-        BALANCED=balanced, PREFETCH=PREFETCH, SHARED_BYTES=shared_bytes,
+        BALANCED=balanced, SHARED_BYTES=shared_bytes,
     )  # fmt: skip
     arguments = {
         "in": inputs, "output": output, "kv_heads": fast_divmod(kv_heads), "cluster_size": fast_divmod(cluster),

@@ -4,7 +4,7 @@
 // through distributed shared memory. If the row tile is cut among several shares, the last of these joins their results
 // through global memory. It waits only for blocks that were started before it, and that do not wait before they send.
 //
-// Constants: BLOCKS_PER_SM and SHARED_BYTES; those of decode_shares.cuh and decode_warp.cuh.
+// Constants: WARPS, BLOCKS_PER_SM and SHARED_BYTES; those of decode_shares.cuh and decode_warp.cuh.
 
 #include "decode_shares.cuh"
 #include "decode_warp.cuh"
@@ -40,6 +40,9 @@ class Cluster {
   int pieces = 0;
   bool pages_are_valid = true;
 
+  // Neighbouring key tiles go to different blocks, so that a short sequence has the bandwidth of all their SMs.
+  int first_key_tile() const { return warp * size + rank; }
+
   // Calls `sink(item, sum)` for each of the block's items, with the sum of `term(place)` over the item's places.
   template <class Term, class Sink> void add_up(Term term, Sink sink) const {
     for (int place = threadIdx.x; place / 32 * 32 < places; place += THREADS) {
@@ -55,13 +58,8 @@ class Cluster {
     const Inputs& in = args.in;
     if (CuSeqlens::present || b >= in.batch.sequences) return;
     const int lane = threadIdx.x % 32;
-    u32 key = (rank * WARPS + warp) * BLOCK_N + lane % BLOCK_N;
+    u32 key = first_key_tile() * BLOCK_N + lane % BLOCK_N;
     if (lane < ROWS) UNROLLED(i, ceil_div(HEAD_DIM, 64)) prefetch_to_l2(in.q.at({b, 1, 0, kv_head}, lane) + 64 * i);
-    if (PREFETCH == 1 || (PREFETCH == 2 && Table::present)) {
-      prefetch_to_l2(in.batch.lengths.data + b * in.batch.lengths.stride);
-      if (key < in.table.capacity) in.table.prefetch(b, key);
-      return;
-    }
     if (WINDOWED || key >= in.table.capacity) return;
     const bool is_seen = key < in.batch.lengths.peek(b);
     Slot slot = {b, key};
@@ -79,7 +77,7 @@ class Cluster {
     if (pieces > 0) size > 1 ? cluster_sync() : __syncthreads();  // all must have read the previous piece's results
     if (size > 1 && threadIdx.x == 0) memory.inbox_full.arrive_expect_tx(places * sizeof(Partial));
     WarpAttention attention(args.in, piece.tile, memory.warps[warp]);
-    attention.run(rank * WARPS + warp, size * WARPS);
+    attention.run(first_key_tile(), size * WARPS);
     pages_are_valid &= attention.pages_are_valid;
     __syncthreads();
     for (int item = threadIdx.x; item < ITEMS; item += THREADS) {
@@ -133,12 +131,11 @@ class Cluster {
   void run() {
     int share = number;
     const int kv_head = args.kv_heads.divmod(share);
-    if (PREFETCH < 4 && PREFETCH && (BALANCED || size > 1)) prefetch(share / ROW_TILES, kv_head);
     if (size > 1) {
       if (threadIdx.x == 0) memory.inbox_full.init(1);
       cluster_sync();
     }
-    if (PREFETCH == 4 && (BALANCED || size > 1)) prefetch(share / ROW_TILES, kv_head);
+    if (BLOCKS_PER_SM == 1) prefetch(share / ROW_TILES, kv_head);  // in a larger grid, most blocks start too late for it
     pdl_wait();
 
     Share own(args.in.batch, share, kv_head, size);
