@@ -213,6 +213,13 @@ LIBRARIES = {
             "paged_attention": flashinfer_decode,
         },
     ),
+    "flashinfer-other": (  # its other kernels for attention
+        "flashinfer",
+        {
+            "packed_attention": partial(flashinfer_prefill, backend="fa2"),
+            "paged_attention": partial(flashinfer_decode, tensor_cores=False),
+        },
+    ),
 }
 
 
