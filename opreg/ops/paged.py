@@ -58,8 +58,7 @@ def paged_attention(
     Rounding, head sizes and the torch backend's cost are as in `packed_attention`. With few sequences the kernels split
     each one's keys among SMs, so the last bits depend on the batch. On an NVIDIA GPU they need sm_89 for an fp8 cache.
 
-    The cuda backend has the needs that `packed_attention` lists. With an fp8 cache it takes only decoding: up to 32
-    queries for each sequence and key head on average, where each query head counts.
+    The cuda backend has the needs that `packed_attention` lists.
 
     Args:
         q: `[T, H, D]`.

@@ -13,8 +13,9 @@ from opreg.ops.packed import packed_attention, packed_attention_backward
 from opreg.problems.packed import Packed, PackedBackward
 
 # By the width of a tile. Two of the stages for queries hold a pair of operands, and so do two of those for keys.
+# Long sequences are quickest with the largest tile that fits the registers.
 DQ_TILES = {64: Tile(3, 96, 8, 4, 24), 128: Tile(3, 64, 6, 2, 24), 256: Tile(1, 64, 4, 2, 0)}
-DKV_TILES = {64: Tile(2, 128, 8, 4, 24), 128: Tile(2, 64, 8, 2, 24), 256: Tile(1, 64, 4, 2, 0)}
+DKV_TILES = {64: Tile(2, 128, 8, 4, 24), 128: Tile(2, 64, 4, 4, 24), 256: Tile(1, 64, 4, 2, 0)}
 DV_TILE = Tile(2, 64, 4, 1, 40)  # for dv alone, which needs no rows of v
 RECORD_FLOATS = 4  # of the struct `RowRecord`
 

@@ -4,16 +4,10 @@ from opreg.backends.cuda import decode, prefill, varlen
 from opreg.kernels import Gpu
 from opreg.kernels.cuda import Launch, register
 from opreg.ops.paged import paged_attention
-from opreg.problems.paged import FP8, KERNEL_DTYPES, Paged
+from opreg.problems.paged import KERNEL_DTYPES, Paged
 
 # A short chunk of a long prompt needs its keys split among the SMs, which Triton's kernel does.
 FEWEST_ROWS_PER_SM, MOST_UNSPLIT_KEYS = 64, 4096
-
-
-def why_not(problem: Paged, gpu: Gpu) -> str | None:
-    if problem.k.dtype == FP8 and not problem.decodes:
-        return "the kernel takes an fp8 cache only with a few queries for each sequence"
-    return varlen.why_not(problem, gpu)
 
 
 def _slower(problem: Paged, gpu: Gpu) -> str | None:
@@ -27,4 +21,5 @@ def schedule(problem: Paged, gpu: Gpu) -> list[Launch]:
     return (decode if problem.decodes else prefill).launches(problem, gpu)
 
 
+why_not = varlen.why_not
 register([paged_attention], schedule, dtypes=KERNEL_DTYPES, declines=why_not, slower=_slower, supports=varlen.supports)

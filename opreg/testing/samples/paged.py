@@ -151,14 +151,6 @@ def _takes_cache(k_cache: Tensor) -> bool:
     return k_cache.dtype != FP8 or not 0 < get_accelerator(k_cache.device).gpu.arch < 89
 
 
-def _hopper_claims(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, cu_seqlens: Tensor | None = None, **options: Any
-) -> bool:
-    """What the op's docstring promises of the cuda backend."""
-    decodes = cu_seqlens is None or q.shape[0] * q.shape[1] <= 32 * len(lengths) * k_cache.shape[2]
-    return varlen.hopper_claims(q, k_cache, v_cache, **options) and (decodes or k_cache.dtype != FP8)
-
-
 def _equal(tokens: int) -> list[int]:
     return [min(tokens, 1024)] * max(tokens // 1024, 1)
 
@@ -185,6 +177,7 @@ add_record(
             "no-query-heads": _call([3, 9], 0, 1, 16, return_lse=True),
             "group-40": _call([70, 9], 40, 1, 16, scale=-0.2),
             "speculative": _poisoned(_call([200, 40], 4, 2, 16, 16, [3, 2], starts=lambda m: indices(m, [37, 39]))),
+            "fp8-prefill": _poisoned(_call([200, 40], 4, 2, 80, 16, [150, 9], FP8, k_scale=_TENSOR_SCALE, v_scale=3.0)),
             "padded-queries": _call([9], 2, 1, 16, 16, [9], cu_seqlens=lambda m: indices(m, [2, 5]), return_lse=True),
         },
         large={
@@ -193,6 +186,10 @@ add_record(
             "ragged": _poisoned(_call(ragged(60_000, 16_384), 28, 4, 128, return_lse=True)),
             "ragged-fp8": _poisoned(_call(ragged(30_000, 4096), 16, 2, 64, cache=FP8, k_scale=0.5, window=1000)),
             "mixed": _poisoned(_call([5000, 900, 2000, 17], 8, 2, 128, 16, [1, 900, 300, 1], sinks=(8,))),
+            "mixed-fp8": _poisoned(_call([3000, 900, 17], 8, 2, 64, 16, [700, 900, 1], FP8, k_scale=0.5)),
+            "prefill-without-table": _heads_before_rows(
+                _call([900, 700], 8, 2, 128, None, [900, 300], starts=lambda make: indices(make, [37, 0]))
+            ),
             "wide-heads": _heads_before_rows(_call([3000, 100], 8, 4, 256, None, softcap=50.0)),
         },
         invalid={
@@ -218,7 +215,11 @@ add_record(
         sweep=Sweep(_swept, (64, 96, 128, 256), width_offsets=(), width_is_per_head=True),
     ),
 )
-add_claim(ops.paged_attention, "cuda", _hopper_claims)
+add_claim(
+    ops.paged_attention,
+    "cuda",
+    lambda q, k_cache, v_cache, **options: varlen.hopper_claims(q, k_cache, v_cache, **options),
+)
 add_claim(
     ops.paged_attention,
     "triton",

@@ -12,7 +12,6 @@
 #include "decode_splits.cuh"
 #include "swizzled_tile.cuh"
 
-constexpr bool FP8 = is_fp8<KV>;
 // An ldmatrix takes 32 bytes from each of 16 keys, which is SPAN channels.
 constexpr int SPAN = 32 / sizeof(KV), K_SPANS = ceil_div(K_BYTES, 32), V_SPANS = ceil_div(V_BYTES, 32);
 constexpr int K_STEPS = K_SPANS * SPAN / 16, THREAD_ROWS = ROWS > 8 ? 2 : 1;

@@ -1,6 +1,6 @@
 // A pass of packed attention's backward, on Hopper's wgmma. The passes need no atomics, so gradients repeat bit for bit.
 //
-// A consumer warpgroup keeps 64 *rows* of a pair of operands, and steps through the other pair, BLOCK_N *columns* at a time:
+// A consumer warpgroup keeps 64 *rows* of a pair of operands, and steps through the other pair's *columns*:
 //
 //     scores = rows.first · columns.firstᵀ      p = the softmax's weights, from the forward's row_stats
 //     dp = rows.second · columns.secondᵀ        d_scores = p · (dp - delta)
@@ -44,8 +44,9 @@ class Consumer {
 
   void load_row_stats(const RowTile& tile) {
     UNROLLED(h, 2) {
+      const float* stats = args.row_stats + record_index(tile, h);
       float row_max = 0.f, log_sum = infinity();
-      if (tile.has(row(h))) row_max = args.row_stats[record_index(tile, h)], log_sum = args.row_stats[args.tokens * args.heads + record_index(tile, h)];
+      if (tile.has(row(h))) row_max = stats[0], log_sum = stats[args.tokens * args.heads];
       const float offset = fabsf(row_max) > LARGEST_FUSED_MAX ? row_max : 0.f;
       own[h] = {(row_max - offset) * LOG2E + log_sum, 0.f, offset, has_one_key(row_max, log_sum)};
     }
@@ -101,7 +102,8 @@ class Consumer {
     mask.apply(scores, column0);
     float factor = scale.unit * LOG2E;
     UNROLLED(i, COUNT) p[i] = scores[i];
-    if (is_special) {  // a score is rounded as the forward rounded its maximum, so their difference is right even if they are huge
+    if (is_special) {
+      // A score is rounded as the forward rounded its maximum, so their difference is right even if they are huge.
       UNROLLED(i, COUNT) p[i] = p[i] * scale.unit - record(i).offset;
       factor = LOG2E;
     }

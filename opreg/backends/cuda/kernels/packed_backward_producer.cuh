@@ -76,7 +76,8 @@ class BackwardProducer : TileProducer {
         const T* start = from.data + token * from.token_stride + head * from.head_stride;
         to.gather_async<WARP_COLUMNS, BYTES>(warp * WARP_COLUMNS, exists ? start : nullptr);
       }
-      if (BY_KEY && operand == 0 && lane < WARP_COLUMNS) cp_async(memory.records_at(kv_position) + own, args.records + token * args.heads + head, exists);
+      const RowRecord* record = args.records + token * args.heads + head;
+      if (BY_KEY && operand == 0 && lane < WARP_COLUMNS) cp_async(memory.records_at(kv_position) + own, record, exists);
     });
     ++kv_position;
   }

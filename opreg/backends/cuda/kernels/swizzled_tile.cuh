@@ -9,14 +9,8 @@ template <int ROWS, int BYTES, bool EVICT_FIRST = false> struct alignas(1024) Sw
 
   uint4& at(u32 row, u32 chunk) { return chunks[chunk / 8][row][chunk % 8 ^ row % 8]; }
 
-  // One warp starts to copy COUNT rows to those from `first` on, a multiple of 8. They are `stride` bytes apart, and
-  // `count` of them exist. A row gets COPIED bytes, and the rest of the tile gets zeros.
-  template <int COUNT, int COPIED> void load_async(int first, const void* start, i64 stride, int count) {
-    const char* from = static_cast<const char*>(start) + lane_row() * stride;
-    UNROLLED(i, COUNT / 4) copy_four<COPIED>(first, i, from, 4 * i < count - int(lane_row())), from += 4 * stride;
-  }
-
-  // The same for scattered rows. Lane i has the address for row `first + i`, or null.
+  // One warp starts to copy COUNT rows to those from `first` on, a multiple of 8. Lane i has the address for row
+  // `first + i`, or null. A row gets COPIED bytes, and the rest of the tile gets zeros.
   template <int COUNT, int COPIED> void gather_async(int first, const void* address) {
     static_assert(COUNT <= 32);
     UNROLLED(i, COUNT / 4) {

@@ -12,6 +12,7 @@
 #include "accumulator.cuh"
 #include "vectors.cuh"
 
+constexpr bool FP8 = is_fp8<KV>;
 constexpr int K_BYTES = HEAD_DIM * sizeof(KV), V_BYTES = HEAD_DIM_V * sizeof(KV);
 
 inline int clamped(i64 index, i64 highest) { return min(max(index, i64(0)), highest); }

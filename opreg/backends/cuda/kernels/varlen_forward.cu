@@ -3,7 +3,6 @@
 //
 // A tile's exponentials take half as long as its two GEMMs, so they must overlap. A consumer starts the GEMM for one
 // tile's scores together with that for the previous tile's values, and works on the softmax while the latter runs.
-// The consumers also take turns to start their GEMMs (ping-pong).
 //
 // Constants: REMAINDER, to store what rounding the result has lost; SHARED_BYTES; those of varlen_consumer.cuh.
 
@@ -22,20 +21,40 @@ class Producer : TileProducer {
   static constexpr int WARP_KEYS = BLOCK_N / 4;
   const Inputs& in;
 
-  // The tile of keys or values, `operand` 0 or 1, in which this warp's part starts at `key0`. With a table, `slot` is
-  // that of key `key0 + lane`.
+  // wgmma takes both operands in one type, so fp8 goes through the registers. Lane i has the address of the warp's i-th
+  // key, or null. Eight lanes take a key, and the loads start before there is room for them.
+  template <int CHANNELS> void widen_keys(const KV* address) const {
+    const int row = lane / 8, chunk = lane % 8;
+    Vec<KV, 8> loaded[WARP_KEYS / 4][KeyTile::PANELS];
+    UNROLLED(i, WARP_KEYS / 4) {
+      const KV* from = reinterpret_cast<const KV*>(__shfl_sync(~0u, u64(address), 4 * i + row));
+      UNROLLED(p, KeyTile::PANELS) loaded[i][p] = load<8, true>(from + 8 * chunk, 64 * p, 1, from && 64 * p + 8 * chunk < CHANNELS);
+    }
+    queues.kv.store(kv_position, [&](KeyTile& to) {
+      UNROLLED(i, WARP_KEYS / 4) UNROLLED(p, KeyTile::PANELS) {
+        auto pair = [&](int j) {
+          const Vec<half, 2> halves = {fp8_to_halves(float8_e4m3{}, loaded[i][p].words[j / 2] >> j % 2 * 16)};
+          return same_type<T, half> ? halves.words[0] : round_pair(T{}, halves[0], halves[1]);
+        };
+        to.at(warp * WARP_KEYS + 4 * i + row, 8 * p + chunk) = {pair(0), pair(1), pair(2), pair(3)};
+      }
+    });
+  }
+
+  // The tile of keys or values, `operand` 0 or 1, in which this warp's part starts at `key0`. `slot` is that of key
+  // `key0 + lane`.
   template <int BYTES> void load_keys(int operand, const RowTile& tile, int key0, Slot slot) {
     const Cache& cache = operand ? in.v : in.k;
     const int first = warp * WARP_KEYS, count = tile.end - key0;
-    queues.kv.produce(kv_position, [&](KeyTile& to) {
-      if constexpr (Table::present) {
-        to.gather_async<WARP_KEYS, BYTES>(first, lane < count && in.table.is_valid(slot) ? cache.at(slot, tile.kv_head) : nullptr);
-      } else if (first + count < BLOCK_N) {
-        to.load_async<WARP_KEYS, BYTES>(first, cache.at({tile.origin, u32(key0)}, tile.kv_head), cache.row_stride * sizeof(KV), count);
-      } else {
-        load_box(operand, tile.kv_head, key0 - first + (Lengths::present ? 0 : tile.origin), Lengths::present ? tile.origin : 0);
-      }
-    });
+    const KV* own = lane < count && in.table.is_valid(slot) ? cache.at(slot, tile.kv_head) : nullptr;
+    if constexpr (FP8) {
+      widen_keys<BYTES>(own);
+    } else {
+      queues.kv.produce(kv_position, [&](KeyTile& to) {
+        if (!USES_TMA || first + count < BLOCK_N) to.gather_async<WARP_KEYS, BYTES>(first, own);
+        else load_box(operand, tile.kv_head, key0 - first + (Lengths::present ? 0 : tile.origin), Lengths::present ? tile.origin : 0);
+      });
+    }
     ++kv_position;
   }
 
@@ -43,7 +62,7 @@ class Producer : TileProducer {
     int key0 = tile.start + warp * WARP_KEYS;
     Slot next = in.table.find(tile, key0 + lane);
     if (key_tiles == 1) take_tile();
-    load_rows<K_BYTES>(in.q, tile);
+    load_rows<HEAD_DIM * sizeof(T)>(in.q, tile);
 #pragma unroll 1
     for (; key_tiles > 0; --key_tiles, key0 += BLOCK_N) {
       const Slot slot = next;
@@ -68,15 +87,14 @@ class Consumer {
   const Args& args;
   const Queues queues;
   StoreTile& scratch;
-  const Turns<CONSUMERS> turns;
   const int warp, lane = threadIdx.x % 32;
   u32 q_position = 0, kv_position = 0;
 
   u32 weights[BLOCK_N / 4];
   float out[D / 2];
 
-  void multiply_keys(const KeyTile& k, float (&scores)[BLOCK_N / 2]) {
-    multiply_transposed<K_STEPS>(scores, queues.q[q_position], warp / 4 * 64, k);
+  void multiply_keys(float (&scores)[BLOCK_N / 2]) {
+    multiply_transposed<K_STEPS>(scores, queues.q[q_position], warp / 4 * 64, queues.kv.wait(kv_position));
   }
 
   // In the queue, a tile's keys are at `kv_position`, and the previous tile's values just before them.
@@ -101,10 +119,7 @@ class Consumer {
 
     float first_scores[BLOCK_N / 2];
     queues.q.wait(q_position);
-    const KeyTile& first_keys = queues.kv.wait(kv_position);
-    turns.wait();
-    multiply_keys(first_keys, first_scores);
-    turns.pass();
+    multiply_keys(first_scores);
     wgmma_wait();
     add_keys(first_scores, key_tiles == 1);
     round_pairs<T>(weights, first_scores);
@@ -112,11 +127,8 @@ class Consumer {
 #pragma unroll 1
     for (int left = key_tiles - 1; left > 0; --left, kv_position += 2) {
       float scores[BLOCK_N / 2];
-      const KeyTile& keys = queues.kv.wait(kv_position);
-      turns.wait();
-      multiply_keys(keys, scores);
+      multiply_keys(scores);
       accumulate(out, weights, queues.kv[kv_position - 1]);
-      turns.pass();
       wgmma_wait<1>();
       add_keys(scores, left == 1);
       finish_values();
@@ -142,7 +154,7 @@ class Consumer {
 
  public:
   Consumer(const Args& args, Memory& memory, int warp)
-      : args(args), queues(memory), scratch(memory.scratch[warp]), turns(warp / 4), warp(warp) {}
+      : args(args), queues(memory), scratch(memory.scratch[warp]), warp(warp) {}
 
   void run() {
     const OnlineSoftmax<2> no_keys_yet(args.in.scoring);

@@ -3,6 +3,9 @@
 #pragma once
 #include "varlen.cuh"
 
+// The TMA can copy keys that lie in one piece, and need no conversion.
+constexpr bool USES_TMA = !Table::present && !FP8;
+
 // What varlen_plan.cu writes. Blocks take tiles from it as they become free, which changes no result.
 struct WorkList {
   struct Header {
@@ -45,28 +48,23 @@ template <class Item, int SIZE> class Queue {
   template <class Copy> void produce(u32 position, Copy copy) const {
     barriers.empty[position % SIZE].wait(position / SIZE - 1);
     copy(items[position % SIZE]);
-    barriers.full[position % SIZE].arrive_after_cp_async();
+    full(position).arrive_after_cp_async();
+  }
+
+  // The same for `write(item)`, which makes plain stores.
+  template <class Write> void store(u32 position, Write write) const {
+    barriers.empty[position % SIZE].wait(position / SIZE - 1);
+    write(items[position % SIZE]);
+    fence_proxy_async();
+    full(position).arrive();
   }
 
   MBarrier& full(u32 position) const { return barriers.full[position % SIZE]; }
   Item& operator[](u32 position) const { return items[position % SIZE]; }
-  Item& wait(u32 position) const { return barriers.full[position % SIZE].wait(position / SIZE), items[position % SIZE]; }
+  Item& wait(u32 position) const { return full(position).wait(position / SIZE), items[position % SIZE]; }
 
   // One lane arrives for its warp, whose reads must all have ended.
   void release(u32 position) const {
     if (threadIdx.x % 32 == 0) barriers.empty[position % SIZE].arrive();
   }
-};
-
-// Makes CONSUMERS warpgroups take turns to start their GEMMs, so that one's softmax runs during another's GEMMs
-// (FlashAttention 3's ping-pong). All must take equally many turns. It uses the named barriers from 1 on.
-template <int CONSUMERS> class Turns {
-  const int consumer;
-
- public:
-  explicit Turns(int consumer) : consumer(consumer) {
-    if (consumer == CONSUMERS - 1) pass();
-  }
-  void wait() const { named_barrier_sync(1 + consumer, 256); }
-  void pass() const { named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 256); }
 };

@@ -57,7 +57,7 @@ KERNEL(THREADS) varlen_plan(const __grid_constant__ Args args) {
   const int first = blockIdx.x * args.sequences_each, end = min(first + int(args.sequences_each), batch.count());
   const u32 kv_heads = args.kv_heads;
   pdl_wait();
-  if (const int warp = threadIdx.x / 32; !Table::present && blockIdx.x == 0 && warp < 2) {
+  if (const int warp = threadIdx.x / 32; USES_TMA && blockIdx.x == 0 && warp < 2) {
     const auto& [data, sizes, strides, box] = args.mapped[warp];
     args.list.header->maps[warp].build(shared<TensorMap[2]>()[warp], data, sizes, strides, box);
   }

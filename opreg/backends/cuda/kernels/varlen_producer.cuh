@@ -42,7 +42,7 @@ struct Queues {
 // The key tiles of a row tile from the queue, or -1 at its end. The shuffle tells the compiler that this is uniform.
 inline int key_tiles_of(const RowTile& tile) { return __shfl_sync(~0u, tile.queries == 0 ? -1 : tile.key_tiles(BLOCK_N), 0); }
 
-// The TMA copies the key tiles that are whole and in one piece. Of any other tile, each warp copies a quarter with
+// The TMA copies the key tiles that are whole, if it can. Of any other tile, each warp copies a quarter with
 // `cp_async`. That fills the rest with zeros, where the TMA would bring in the next sequence and perhaps its NaNs.
 class TileProducer {
   static constexpr int TMA_THREAD = 128 * CONSUMERS + 32;  // the warp before it fetches the row tiles
@@ -59,7 +59,7 @@ class TileProducer {
   u32 kv_position = 0;
 
   TileProducer(const WorkList& list, Memory& memory, int warp) : list(list), queues(memory), warp(warp) {
-    if (!Table::present && threadIdx.x == TMA_THREAD) UNROLLED(i, 2) list.header->maps[i].acquire();
+    if (USES_TMA && threadIdx.x == TMA_THREAD) UNROLLED(i, 2) list.header->maps[i].acquire();
   }
 
   // Starts to copy a whole tile of keys or values, `operand` 0 or 1, to the stage at `kv_position`.
