@@ -47,7 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     It accumulates in float32, follows torch's TF32 setting, and casts under autocast as torch's does. The result is
     contiguous. On Hopper the cuda backend takes up to 16 tokens in float16 or bfloat16, if all rows are contiguous and
-    16-byte aligned. The rest is left to cuBLAS: `explain` says why.
+    16-byte aligned. The rest is left to cuBLAS, and so is what that does as fast: `explain` says which.
 
     Example:
         >>> opreg.ops.linear(torch.randn(2, 1, 64), torch.randn(256, 64)).shape
@@ -66,7 +66,7 @@ def _fused_sharding(x: Tensor, *rest: Any) -> Split:
 def fused_linear(
     x: Tensor, weight: Weights, bias: Biases = None, *, gate: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """residual + gate(linear(x)) for up to three weights, in one launch for the calls that `linear` has a kernel for.
+    """residual + gate(linear(x)) for up to three weights, in one launch wherever `linear` has a kernel.
 
     Each part is optional, and saves a decode step a launch or two. Every step's result is rounded to `x`'s dtype, as
     separate ops would round it, and autocast changes nothing. For training, use the separate ops: the gradients here

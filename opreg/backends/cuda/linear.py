@@ -21,32 +21,46 @@ class Tile(NamedTuple):
 
 
 VEC, MAX_K = 8, 1 << 30
-# A larger prefetch delays the previous kernel's own loads by more than it saves.
-MAX_PREFETCHED_BYTES = 10 << 20
+_ALIGNED = "rows that are contiguous and 16-byte aligned"
+DEEP, USUAL = Tile(16, 1, 4, 2), Tile(8, 2, 4, 2)
+# TILES[most groups for each SM] makes a launch one even wave. Beyond the table, there are several waves of USUAL.
+TILES = {1: DEEP, 4: Tile(16, 2, 2, 2), 5: Tile(16, 5, 2, 1)}
+MANY_TOKENS_TILES = TILES | {6: Tile(8, 3, 2, 2), 8: Tile(8, 4, 2, 2)}  # more rows share each load of x
+DEEP_K = 1024  # beyond this a lone token, whose x costs nothing to load, is quickest with DEEP
+MAX_PREFETCHED_BYTES = 10 << 20  # a larger prefetch delays the previous kernel's own loads by more than it saves
+# With more than 8 tokens, an x beyond this K comes from the L2 for every block. cuBLAS then wins on many rows.
+MAX_CACHED_K, MANY_GROUPS_PER_SM = 2048, 4
+
+
+def _groups_per_sm(problem: Linear, gpu: Gpu) -> int:
+    return ceil_div(problem.outputs[0].shape[-1], 8 * gpu.multiprocessors)
 
 
 def _tile(problem: Linear, tokens: int, gpu: Gpu) -> Tile:
-    """If it can, a launch is one even wave. More rows in a block also share each load of x, which many tokens need."""
     if problem.gate:
-        return Tile(8, 2, 4, 2)
-    groups = ceil_div(problem.outputs[0].shape[-1], 8)
-    for most, tile in ((1, Tile(16, 1, 4, 2)), (4, Tile(16, 2, 2, 2)), (5, Tile(16, 5, 2, 1))):
-        if groups <= most * gpu.multiprocessors:
-            return tile
-    return Tile(8, 1, 8, 2) if tokens == 1 and problem.x.shape[-1] >= 2048 else Tile(8, 2, 4, 2)
+        return USUAL
+    if tokens == 1 and problem.x.shape[-1] > DEEP_K:
+        return DEEP
+    tiles = MANY_TOKENS_TILES if tokens > 8 else TILES
+    return next((tile for most, tile in tiles.items() if _groups_per_sm(problem, gpu) <= most), USUAL)
+
+
+def _why_cublas(problem: Linear, gpu: Gpu) -> str | None:
+    tokens = problem.tokens()
+    if tokens.count > 8 and tokens.width > MAX_CACHED_K and _groups_per_sm(problem, gpu) > MANY_GROUPS_PER_SM:
+        return "cuBLAS is as fast for more than 8 tokens and many long rows"
+    return why_unmeasured(problem, gpu)
 
 
 def why_not(problem: Linear, gpu: Gpu) -> str | None:
     x, tokens = problem.x, problem.tokens()
-    operands = (x, tokens.strides[0]), *[(part.weight, part.weight.stride()) for part in problem.parts]
+    layouts = tokens.strides[0], *[part.weight.stride() for part in problem.parts]
     needs = {
         "compute capability 8.0": gpu.arch >= 80,
         "float16 or bfloat16": x.element_size() == 2,
         f"up to {FEW_TOKENS} tokens, evenly spaced": tokens.count <= FEW_TOKENS and len(tokens.sizes) == 1,
-        "rows that are contiguous and in steps of 16 bytes": 0 < tokens.width < MAX_K
-        and tokens.width % VEC == 0
-        and all(stride % VEC == 0 for _, strides in operands for stride in strides[:-1])
-        and all(strides[-1] == 1 for _, strides in operands),
+        f"a K below 2^30 that is a multiple of {VEC}": 0 < tokens.width < MAX_K and tokens.width % VEC == 0,
+        _ALIGNED: all(strides[-1] == 1 and not any(n % VEC for n in strides[:-1]) for strides in layouts),
     }
     return next((f"the kernel needs {need}" for need, met in needs.items() if not met), None)
 
@@ -55,7 +69,7 @@ def _supports(x: Tensor, weight: Tensor | list[Tensor], *rest: object, **options
     addresses = x.data_ptr()
     for one in (weight,) if isinstance(weight, Tensor) else weight:
         addresses |= one.data_ptr()
-    return "the kernel needs rows that are 16-byte aligned" if addresses % 16 else None
+    return f"the kernel needs {_ALIGNED}" if addresses % 16 else None
 
 
 def schedule(problem: Linear, gpu: Gpu) -> list[Launch]:
@@ -81,4 +95,5 @@ def schedule(problem: Linear, gpu: Gpu) -> list[Launch]:
     return [Launch(source("linear_rows"), constants, grid, 32 * tile.warps, arguments, pdl=True)]
 
 
-register([linear, fused_linear], schedule, declines=why_not, slower=why_unmeasured, supports=_supports)
+register([linear], schedule, declines=why_not, slower=_why_cublas, supports=_supports)
+register([fused_linear], schedule, declines=why_not, slower=why_unmeasured, supports=_supports)

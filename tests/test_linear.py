@@ -1,0 +1,43 @@
+"""linear's tiles on a GPU, and what it leaves to cuBLAS."""
+
+import pytest
+import torch
+
+import opreg
+from opreg.accelerator import Gpu
+from opreg.backends.cuda import linear as cuda
+from opreg.problems import linear as problems
+from opreg.testing import assert_close
+from opreg.testing.samples import Make, linear, times
+
+H100 = Gpu(90, 132, 232448)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16])
+@pytest.mark.parametrize("groups_per_sm", [*cuda.MANY_TOKENS_TILES, 9])
+def test_every_tile_follows_the_formula(gpu, tokens, groups_per_sm):
+    facts, make = opreg.get_accelerator(gpu).gpu, Make(gpu, torch.bfloat16)
+    if facts.arch < 80:
+        pytest.skip("needs NVIDIA's tensor cores for bfloat16")
+    rows = [8 * groups_per_sm * facts.multiprocessors - 60, 41, 3]
+    for k in (520, 4104):
+        x, residual = make.normal(tokens, k), make.normal(tokens, sum(rows))
+        weights, biases = [times(k**-0.5, n, k)(make) for n in rows], [make.normal(n) for n in rows]
+        result = opreg.get_op("fused_linear", "cuda")(x, weights, biases, residual=residual)
+        exact = linear.reference(x.double(), weights, biases, residual=residual)
+        assert_close([result], [exact], torch.bfloat16)
+
+
+def test_a_product_of_float16_does_not_overflow_on_its_way(device):
+    x, weight = torch.full((1, 64), 300.0), torch.tensor([[300.0, -300.0]]).repeat_interleave(32, 1)
+    assert opreg.ops.linear(x.to(device, torch.half), weight.to(device, torch.half)).item() == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "k", "dtype", "reason"),
+    [(16, 64, torch.half, None), (17, 64, torch.half, "16 tokens"), (1, 60, torch.half, "multiple of 8"),
+     (1, 64, torch.float32, "bfloat16")],
+)  # fmt: skip
+def test_the_cuda_backend_says_why_it_declines(tokens, k, dtype, reason):
+    why = cuda.why_not(problems.linear(torch.empty(tokens, k, dtype=dtype), torch.empty(5, k, dtype=dtype), None), H100)
+    assert why is None if reason is None else reason in why
