@@ -30,6 +30,7 @@ from opreg.ops.sampling import sample
 from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
 
 WARPS = {512: 2, 4096: 16}  # by the block size
+REGISTERS = 64  # two of the largest programs then share an SM, which repays a few spills
 HOTTEST = constexpr(MAX_TEMPERATURE)
 BET = constexpr(128)  # the tokens that top-p alone is first tried on
 
@@ -182,7 +183,7 @@ def schedule(problem: Sampling, gpu: Gpu) -> list[Launch]:
         option_strides.append(0 if by_row is None else by_row.stride(0))
     arguments["option_strides"] = tuple(option_strides)
     constants = {"BLOCK": block, "LIST_BLOCK": block // 8, "UNSET": UNSET_BITS[logits.dtype]}
-    return [Launch(sample_rows, constants, rows, arguments, WARPS[block])]
+    return [Launch(sample_rows, constants, rows, arguments, WARPS[block], registers=REGISTERS)]
 
 
 register([sample], schedule, declines=lambda problem, gpu: problem.too_large())
