@@ -34,9 +34,10 @@ TILES = {128: Tile(32, 8, 2, 1), 256: Tile(16, 8, 2, 1), 512: Tile(16, 4, 3, 1)}
 SMALL_TILES = TILES | {128: Tile(32, 4, 2, 2), 256: Tile(16, 4, 3, 2)}
 # Up to this many keys for each block, the longest sequence cannot hold a launch up for long, so it needs no balancing.
 UNBALANCED_KEYS = 1024
-SATURATING_SM_PERCENT = 45  # nor does it if each sequence has this many of the SMs, which can take all the bandwidth
+# Nor does it if each sequence has this many of the SMs, and at most this much cache. More is quicker on all of them.
+UNBALANCED_SM_PERCENT, UNBALANCED_BYTES = 45, 64 << 20
 FEWEST_KEYS = 64  # for each block of a cluster
-MOST_SHARES = 16  # one cluster may have to join them all
+MOST_SHARES = 16  # of a few sequences: one cluster may have to join them all
 FULL_CLUSTER = 2  # the largest cluster that leaves no SM unused
 BLOCK_M, MAX_CLUSTER = 16, 8  # as in the kernel
 PARTIAL_BYTES, MAILBOX_BYTES = 24, 48  # of the structs `Partial` and `Mailbox`
@@ -55,12 +56,15 @@ def _grid(problem: Paged, width: int, gpu: Gpu) -> Grid:
     while cluster < largest and shares * kv_heads <= _resident(2 * cluster, gpu) and keys > cluster * FEWEST_KEYS:
         cluster *= 2
 
-    saturates = 100 * cluster * kv_heads >= SATURATING_SM_PERCENT * gpu.multiprocessors
-    if problem.cu_seqlens is None and (saturates or keys <= cluster * UNBALANCED_KEYS):
+    most_keys = cluster * UNBALANCED_KEYS
+    if 100 * cluster * kv_heads >= UNBALANCED_SM_PERCENT * gpu.multiprocessors:
+        key_bytes = kv_heads * (problem.k.shape[-1] + problem.v.shape[-1]) * problem.k.element_size()
+        most_keys = max(most_keys, UNBALANCED_BYTES // key_bytes)
+    if problem.cu_seqlens is None and keys <= most_keys:
         tiles = SMALL_TILES if shares * kv_heads > gpu.multiprocessors else TILES
         return Grid(tiles[width], cluster, shares, balanced=False)
 
-    cluster = min(cluster, FULL_CLUSTER)
+    largest, cluster = cluster, min(cluster, FULL_CLUSTER)
     while cluster < largest and _resident(cluster, gpu) // kv_heads > MOST_SHARES:
         cluster *= 2
     return Grid(TILES[width], cluster, max(_resident(cluster, gpu) // kv_heads, 1), balanced=True)

@@ -14,8 +14,8 @@ constexpr int ROW_TILES = ceil_div(GROUP, BLOCK_M);  // of a sequence with one q
 // Costs, as the key tiles that a block reads in the same time. It is better to overrate a start than to underrate it:
 // the blocks that end early leave their bandwidth to the others.
 constexpr int TILE_BYTES = BLOCK_N * (K_BYTES + V_BYTES);
-constexpr int START_COST = ceil_div(96 << 10, TILE_BYTES);  // of starting a row tile
-constexpr int CUT_COST = ceil_div(320 << 10, TILE_BYTES);   // of finding the cuts and joining the pieces
+constexpr int START_COST = ceil_div(160 << 10, TILE_BYTES);  // of starting a row tile
+constexpr int CUT_COST = ceil_div(320 << 10, TILE_BYTES);    // of finding the cuts and joining the pieces
 
 // The part of a row tile that lies in one share.
 struct Piece {
