@@ -3,13 +3,15 @@
     python benchmarks/generate.py [llama-1b] [llama-8b] [qwen3-0.6b] [qwen3-4b] [gemma3-1b] [gemma2-2b] [--compiled]
 
 Times are in ms a token, and include the prompt and the capture. The limit is the time to read the weights once,
-at the rate of this GPU's copies.
+at the rate of this GPU's copies. A Llama is also timed in the engine of examples/serve.py, which keeps its graph.
 """
 
 import argparse
 import itertools
+import runpy
 import time
 from functools import partial
+from pathlib import Path
 from statistics import median_low
 
 import torch
@@ -95,6 +97,17 @@ def after_prompt_ms(model, rounds, length, **options):
     return median_low(1e3 * (clock.times[-1] - clock.times[1]) / (len(clock.times) - 3) for clock in clocks)
 
 
+def engine_ms(model, rounds):
+    serve = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "serve.py"))
+    engine, seconds = serve["Engine"](model), []
+    for _ in range(1 + rounds):
+        request = serve["Request"]([1] * (PROMPT + next(_distances)), NEW_TOKENS)
+        start = time.perf_counter()
+        engine.run([request])
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * median_low(seconds[1:]) / NEW_TOKENS
+
+
 # SDPA spends 55 ms on each new number of keys, and the compiler far more, so the stock model repeats its lengths.
 STOCK = {"stock": partial(token_ms, tokens=32, unseen=False)}
 COMPILED = {"stock compiled": partial(token_ms, unseen=False, cache_implementation="static")}
@@ -112,6 +125,8 @@ def report(name, compiled):
     times |= {label: measure(model, ROUNDS) for label, measure in (STOCK | COMPILED if compiled else STOCK).items()}
     opreg.patch(model)
     times |= {label: measure(model, ROUNDS) for label, measure in PATCHED.items()}
+    if model.config.model_type == "llama":
+        times["example engine"] = engine_ms(model, ROUNDS)
     print(name, *[f"| {label}: {ms:.3f}" for label, ms in times.items()], flush=True)
 
 

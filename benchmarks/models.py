@@ -23,7 +23,7 @@ FAMILIES = {"llama": (16, 2048, 8192, 32, 64, 128256), "qwen3": (28, 1024, 3072,
 BATCHES = ((1, 512), (4, 2048))
 LONG_PROMPT = 500
 DOCUMENTS = 16  # in the packed batch, whose rows may cut one in two
-ROUNDS = 7
+ROUNDS, PROMPT_ROUNDS = 7, 31
 
 
 def liger(model):
@@ -87,19 +87,18 @@ def prepare(family, contender):
 
 def measure(works):
     """For each measure: the median of the milliseconds, and the peak of the GiB allocated."""
-    results = {}
-    for name, work in works.items():
-        work()
+    seconds, peaks = {name: [] for name in works}, {}
+    # The host's speed drifts, so the two prompts take turns, and many of them.
+    prompts = [name for name in works if "prompt" in name]
+    for name in prompts * PROMPT_ROUNDS + [name for name in works if name not in prompts for _ in range(ROUNDS)]:
+        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        seconds = []
-        for _ in range(ROUNDS):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            work()
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-        results[name] = 1e3 * median(seconds), torch.cuda.max_memory_allocated() / 2**30
-    return results
+        start = time.perf_counter()
+        works[name]()
+        torch.cuda.synchronize()
+        seconds[name].append(time.perf_counter() - start)
+        peaks[name] = torch.cuda.max_memory_allocated() / 2**30
+    return {name: (1e3 * median(seconds[name]), peaks[name]) for name in works}
 
 
 def run(*arguments):
