@@ -241,6 +241,25 @@ def test_a_graph_with_room_for_long_sequences_keeps_nothing_from_earlier_replays
         assert_same_bits([out], [attend()], "an eager call")
 
 
+@pytest.mark.parametrize("shared", [0, 1], ids=["tokens", "heads"])
+def test_keys_and_values_may_be_broadcast(gpu, backend, shared):
+    """The sequence has whole tiles, which the TMA copies."""
+    make, shape = Make(gpu, torch.bfloat16), (400, 2, 64)
+    q, grad, ends = make.normal(400, 4, 64), make.normal(400, 4, 64), boundaries(make, [400])
+    k, v = (make.normal(*shape).narrow(shared, 0, 1).expand(shape) for _ in range(2))
+
+    def step(attend, *operands):
+        leaves = [x.detach().requires_grad_() for x in operands]
+        out = attend(*leaves, ends)
+        return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
+
+    with opreg.use_backend(f"{backend},auto"):
+        actual = step(opreg.ops.packed_attention, q, k, v)
+    exact = step(packed.reference, q.double(), k.double(), v.double())
+    for got, wanted in zip(actual, exact):  # with equal keys and values, the gradients of q and k are zero
+        assert (got - wanted).norm() < 0.01 * max(wanted.norm(), exact[-1].norm())
+
+
 @pytest.mark.parametrize("queries", [1, 100])
 def test_pages_beyond_2_to_the_32_elements(gpu, backend, queries):
     if torch.cuda.mem_get_info()[0] < 20e9:

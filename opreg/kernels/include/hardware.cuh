@@ -165,8 +165,6 @@ template <class T> T& dynamic_shared() {
 
 // A named barrier for `threads` threads of the block, in whole warps. Barrier 0 is `__syncthreads`.
 inline void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-// Counts this warp among the barrier's `threads`, without waiting.
-inline void named_barrier_arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 inline bool named_barrier_any(int barrier, int threads, bool value) {
   u32 any;

@@ -34,7 +34,7 @@ def reference(
     query_ends, key_ends = cu_seqlens.tolist(), (cu_seqlens if cu_seqlens_k is None else cu_seqlens_k).tolist()
     spans = [
         ((0, query_ends[0]), (0, 0)),
-        *zip(pairwise(query_ends), pairwise(key_ends)),
+        *[(a, b) for a, b in zip(pairwise(query_ends), pairwise(key_ends)) if a[0] < a[1]],
         ((query_ends[-1], None), (0, 0)),
     ]
     return torch.cat([one_sequence(q[slice(*a)], k[slice(*b)], v[slice(*b)], **options)[0] for a, b in spans])
