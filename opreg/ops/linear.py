@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import linear as fallback
-from opreg.core.call import find_tensors
+from opreg.core.call import Call, find_tensors
+from opreg.core.catalog import Planner
 from opreg.core.problem import Gradient, Gradients, Grads, Needs
 from opreg.ops.common import gpu_modules
 from opreg.problems import linear as problems
@@ -17,7 +18,7 @@ from opreg.sharding import Split
 
 
 def _gradient(grads: Grads, needs: Needs, x: Tensor, weight: Tensor) -> Gradients:
-    # cuBLAS takes no stride of 2^31, and `flatten` has no rule for batched gradients.
+    # The copies are for strides that cuBLAS cannot take. `flatten` has no rule for batched gradients.
     grad, tokens = grads[0].contiguous(), prod(grads[0].shape[:-1])
     rows = grad.reshape(tokens, grad.shape[-1])
     d_weight = needs[1] and rows.mT @ x.reshape(tokens, x.shape[-1]).contiguous()
@@ -54,6 +55,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         torch.Size([2, 1, 256])
     """
     return F.linear(x, weight, bias)
+
+
+def _suits_cublas(call: Call) -> str | None:
+    """cuBLAS takes no stride of 2^31, and torch does not copy to avoid one."""
+    return "F.linear takes it as it is" if all(max(x.stride()) < 1 << 31 for x in call.tensors) else None
+
+
+def _on_copies(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x.contiguous(), weight.contiguous(), bias)
+
+
+linear.register("torch")(Planner(lambda call: _on_copies, _suits_cublas, fills_outputs=False, any_size=True))
 
 
 def _fused_sharding(x: Tensor, *rest: Any) -> Split:
