@@ -1,0 +1,43 @@
+"""`moe_route` against the routers of transformers. The matrix covers the rest."""
+
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from opreg import ops
+
+# By family: the router's class, the number of experts, top_k and the op's options.
+ROUTERS = {
+    "mixtral": ("MixtralTopKRouter", 8, 2, {}),
+    "qwen3_moe": ("Qwen3MoeTopKRouter", 128, 8, {}),
+    "olmoe": ("OlmoeTopKRouter", 64, 8, {"normalize": False}),
+    "deepseek_v3": ("DeepseekV3TopkRouter", 256, 8, {"score": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}),
+    "gpt_oss": ("GptOssTopKRouter", 32, 4, {}),
+}
+
+
+@pytest.mark.parametrize("family", ROUTERS)
+def test_routes_as_transformers_does(family, device):
+    pytest.importorskip("transformers")
+    name, experts, top_k, options = ROUTERS[family]
+    config = SimpleNamespace(
+        hidden_size=16, num_experts=experts, num_local_experts=experts, num_experts_per_tok=top_k,
+        norm_topk_prob=options.get("normalize", True), n_group=options.get("groups"),
+        topk_group=options.get("top_groups"), routed_scaling_factor=options.get("scale"),
+    )  # fmt: skip
+    router = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)(config)
+    torch.manual_seed(0)
+    for tensor in router.state_dict().values():
+        tensor.normal_(std=0.3)
+    logits, *theirs = router.to(device)(torch.randn(32, 16).to(device))
+    ours = ops.moe_route(logits, top_k, bias=getattr(router, "e_score_correction_bias", None), **options)
+    incoming = torch.randn(32, experts).to(device)
+
+    def outcome(weights, chosen):
+        """In order of expert, since DeepSeek's router leaves its choice unsorted."""
+        dense = torch.zeros_like(logits).scatter(1, chosen, weights)
+        return chosen.sort().values, dense, *torch.autograd.grad(dense, logits, incoming)
+
+    torch.testing.assert_close(outcome(*ours), outcome(*theirs))
