@@ -17,6 +17,7 @@ from opreg.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from opreg.ops.packed import packed_attention
 from opreg.ops.paged import paged_attention, write_kv_cache
 from opreg.ops.rotary import rotary_emb, rotary_emb_qk
+from opreg.ops.routing import moe_route
 from opreg.ops.sampling import sample
 from opreg.ops.softmax import softmax
 
@@ -35,6 +36,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "moe_route",
     "packed_attention",
     "paged_attention",
     "rms_norm",
