@@ -158,7 +158,8 @@ def forward_and_backward(op, arguments):
         return [y for _ in range(2) for y in results_on_copies(op, arguments, definition.mutates)]
     tracked = first.detach().requires_grad_()
     results = as_tuple(op(**{**arguments, name: tracked}))
-    gradients = torch.autograd.grad(results, tracked, [torch.ones_like(y) for y in results])
+    floating = [y for y in results if y.is_floating_point()]
+    gradients = torch.autograd.grad(floating, tracked, [torch.ones_like(y) for y in floating])
     return [*as_tuple(op(**arguments)), *results, *gradients]
 
 
