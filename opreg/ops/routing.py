@@ -55,7 +55,7 @@ def moe_route(
     and -inf with the lowest.
 
     Args:
-        logits: `[T, E]`, for T tokens and E experts.
+        logits: `[T, E]`, for T tokens and E experts. The kernels leave more than 4,096 experts to the fallback.
         top_k: the number of experts that each token gets.
         score: `"softmax"` over all experts, or `"sigmoid"`.
         normalize: divides a token's weights by their sum. With softmax, that is a softmax of the chosen logits.

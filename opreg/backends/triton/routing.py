@@ -12,7 +12,6 @@ from triton.language import constexpr, tensor
 from opreg.backends.triton.common import FLOAT32_MIN, exp, round_to, runtime_range
 from opreg.kernels import Gpu, ceil_div
 from opreg.kernels.triton import Launch, Value, register
-from opreg.kernels.triton_private import JitFunction
 from opreg.ops.routing import moe_route, moe_route_backward
 from opreg.problems.routing import Routing, RoutingBackward, Weighting
 
@@ -138,7 +137,7 @@ def route_gradients(
 
 
 def _launch(
-    kernel: JitFunction, problem: Weighting, block_n: int, arguments: dict[str, Value], **constants: int
+    kernel: triton.JITFunction, problem: Weighting, block_n: int, arguments: dict[str, Value], **constants: int
 ) -> list[Launch]:
     """The tile does not depend on the number of tokens, so neither do a token's bits."""
     logits, tokens, block_m = problem.logits, problem.logits.shape[0], ceil_div(WARP_TILE, block_n)
