@@ -3,7 +3,7 @@
     python tests/compile_ahead.py cuda|triton|rocm [--brief | --thorough]
 
 By default it compiles every kernel once for each target, and every CUDA variant for sm_90. `--brief` compiles one
-variant of each kernel, and Triton's for two of NVIDIA's targets. `--thorough` compiles every variant, and every kernel
+variant of each kernel, for two of NVIDIA's targets and one of AMD's. `--thorough` compiles every variant, and every kernel
 once for more of AMD's GPUs.
 """
 
@@ -70,7 +70,7 @@ def compile_for(backend, variant, target):
 
 def main(name, thorough, brief):
     (backend, targets), done, calls = TARGETS[name], set(), sample_calls(thorough)
-    if name == "triton" and brief:
+    if name != "rocm" and brief:
         targets = [80, 90]
     if name == "rocm":
         torch.version.hip = "7.0"  # which Triton's kernels read when they are first imported

@@ -164,7 +164,7 @@ def forward_and_backward(op, arguments):
 
 
 @pytest.mark.parametrize("logged", ["cuda", "triton"], indirect=True)
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", [pytest.param("dense", marks=pytest.mark.thorough), "sliced"])
 @pytest.mark.parametrize("name", SWEPT)
 def test_a_plan_for_any_size_launches_what_an_exact_one_does(name, view, logged):
     if not catalog.OPS[name].has_kernel("logged"):

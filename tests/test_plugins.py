@@ -37,6 +37,7 @@ def test_the_example_passes_opreg_check(installed, python):
 
 
 @pytest.mark.xdist_group("plugin")
+@pytest.mark.thorough
 def test_one_import_gives_an_outside_project_the_matrix(installed, python, tmp_path):
     (tmp_path / "test_mine.py").write_text("from opreg.testing.suite import TestMatrix")
     words = ["-v", "--strict-markers", "-m", "inference_ops", "-k", "squared_relu and values", "--rootdir", tmp_path]

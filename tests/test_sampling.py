@@ -51,6 +51,9 @@ def kernel(backend):
     return opreg.get_op("sample", backend=backend)
 
 
+@pytest.mark.parametrize(
+    "backend", ["cuda", pytest.param("triton", marks=pytest.mark.thorough), "torch"], indirect=True
+)
 def test_sample_has_the_distribution_of_transformers_filters(backend, device):
     transformers = pytest.importorskip("transformers")
     logits = 2 * torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
