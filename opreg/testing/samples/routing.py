@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opreg import ops
-from opreg.testing.samples import Arguments, Make, Record, Sweep, add_record, draw_size, given, times
+from opreg.testing.samples import Arguments, Make, Record, Sweep, SweepCase, add_record, draw_size, given, times
 
 LARGEST = torch.finfo(torch.float32).max
 DEEPSEEK: dict[str, Any] = {"score": "sigmoid", "biased": True, "scale": 2.5}
@@ -75,6 +75,12 @@ def _call(
     return given(logits=times(spread, tokens, experts), top_k=top_k, **bias, **options)(make)
 
 
+def _timed(make: Make, tokens: int, experts: int, **options: Any) -> Arguments:
+    """A token's logits are distinct, since a benchmark checks its peers and `topk` breaks ties in any way."""
+    places = make.uniform(tokens, experts, dtype=torch.float32).argsort(1)
+    return _call(make, tokens, experts, **options) | {"logits": ((places - experts // 2) / 32).to(make.dtype)}
+
+
 def _ties(make: Make, **options: Any) -> Arguments:
     """Few distinct logits, with zeros of both signs, and few distinct biases."""
     arguments = _call(make, spread=0.7, **options)
@@ -109,6 +115,11 @@ def _drawn(make: Make, rng: Random) -> Arguments:
     return _call(make, tokens, groups * size, top_k, groups=groups, top_groups=top_groups, **options)
 
 
+def _swept(case: SweepCase) -> Arguments:
+    arguments = _timed(case.make, case.tokens, case.width, top_k=4)
+    return arguments | {"logits": case.rows().copy_(arguments["logits"])}
+
+
 _GROUPED: dict[str, Any] = {"groups": 3, "top_groups": 2}
 _FORMS: dict[str, dict[str, Any]] = {
     "softmax": {},
@@ -117,7 +128,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "sigmoid-unnormalized": {"score": "sigmoid", "normalize": False},
     "sigmoid-biased": DEEPSEEK | _GROUPED,
 }
-_deepseek_v3 = partial(_call, experts=256, top_k=8, groups=8, top_groups=4, **DEEPSEEK)
+_DEEPSEEK_V3: dict[str, Any] = DEEPSEEK | {"experts": 256, "top_k": 8, "groups": 8, "top_groups": 4}
 
 add_record(
     ops.moe_route,
@@ -140,10 +151,13 @@ add_record(
             "one-expert": partial(_call, experts=1, top_k=1),
             "every-expert": partial(_call, tokens=70, experts=5, top_k=5),
             "groups-of-one": partial(_call, experts=6, top_k=2, groups=6, top_groups=3),
-            "deepseek-v3": _deepseek_v3,
+            "deepseek-v3": partial(_call, **_DEEPSEEK_V3),
             "several-warps": partial(_call, tokens=3, experts=1100, groups=5, top_groups=2, **DEEPSEEK),
         },
-        large={"many-tokens": partial(_call, tokens=70_001), "deepseek-v3-batch": partial(_deepseek_v3, tokens=1000)},
+        large={
+            "many-tokens": partial(_call, tokens=70_001),
+            "deepseek-v3-batch": partial(_call, tokens=1000, **_DEEPSEEK_V3),
+        },
         invalid={
             "sequences": (given(logits=(2, 3, 8), top_k=2), ValueError, "pass logits.flatten(0, -2)"),
             "top-k": (partial(_call, top_k=25), ValueError, "top_k must be from 1 to 24"),
@@ -156,12 +170,12 @@ add_record(
             "best-two-of-one": (partial(_call, groups=24, top_groups=4, biased=True), ValueError, "two experts each"),
         },
         benchmarks={
-            "8 of 128 experts": partial(_call, experts=128, top_k=8),
-            "2 of 8 experts": partial(_call, experts=8, top_k=2),
-            "8 of 256 experts, with a bias and groups": _deepseek_v3,
+            "8 of 128 experts": partial(_timed, experts=128, top_k=8),
+            "2 of 8 experts": partial(_timed, experts=8, top_k=2),
+            "8 of 256 experts, with a bias and groups": partial(_timed, **_DEEPSEEK_V3),
         },
         eager=lambda **arguments: partial(usual, **arguments),
         drawn=_drawn,
-        sweep=Sweep(lambda case: {"logits": case.rows(), "top_k": 4}, (8, 32, 64, 128, 256, 512), compute_bound=True),
+        sweep=Sweep(_swept, (8, 32, 64, 128), compute_bound=True),
     ),
 )
