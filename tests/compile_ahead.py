@@ -3,8 +3,8 @@
     python tests/compile_ahead.py cuda|triton|rocm [--brief | --thorough]
 
 By default it compiles every kernel once for each target, and every CUDA variant for sm_90. `--brief` compiles one
-variant of each kernel, for two of NVIDIA's targets and one of AMD's. `--thorough` compiles every variant, and every kernel
-once for more of AMD's GPUs.
+variant of each kernel, for two of NVIDIA's targets and one of AMD's. `--thorough` compiles every variant, and
+every kernel once for more of AMD's GPUs.
 """
 
 import sys

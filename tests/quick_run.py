@@ -42,8 +42,6 @@ def is_left_out(cell: Cell) -> bool:
     if cell.name in SLOW and column == "generated":
         return True
     is_slow = cell.name in SLOW or bool(cell.record.sweep and cell.record.sweep.compute_bound)
-    if column == "values" and is_slow:
-        return cell.sample in [*cell.record.quick][1::2] or (cell.sample == "typical" and cell.dtype != torch.bfloat16)
     if column in OF_VALUES:
-        return False
+        return column == "values" and cell.sample == "typical" and is_slow and cell.dtype != torch.bfloat16
     return column not in OF_KERNELS or is_slow or not stands_for_its_family(cell.name)
