@@ -25,7 +25,7 @@ class Split(NamedTuple):
 
     inputs: Sequence[Labels]  # for each tensor argument, in order
     outputs: Sequence[Labels] | None = None  # None: every result is labelled like the first tensor
-    # Adjusts the local arguments, given where the first tensor's shard starts along each dimension.
+    # Adjusts the local arguments, given where this rank's shard starts along each label.
     localize: Callable[[list[Any], list[int]], Sequence[Any]] | None = None
     finish: Callable[[Tensor], Tensor] | None = None  # adjusts each local result
     # Whether later calls with the same shapes, placements and numbers may reuse those two. They then hold no tensor.

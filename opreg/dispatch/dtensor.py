@@ -62,7 +62,7 @@ def run(call: Call, request: str | None, enter: Callable[[str, tuple[Any, ...]],
     with torch.set_grad_enabled(call.recording):  # each step above is an autograd function, which is slow
         shards = list(map(shard, tensors, split.inputs))
     args: Sequence[object] = replace(call.args, call.paths, shards)
-    starts = _starts(lead.shape, divides, mesh) if split.localize else []
+    starts = _starts(_sizes(tensors, split), divides, mesh) if split.localize else []
     if split.localize is not None:
         args = split.localize(list(args), starts)
 
@@ -123,6 +123,17 @@ def _common_mesh(call: Call) -> "DeviceMesh":
                 f"{sharded[0].device_mesh}, but is on {tensor.device_mesh}"
             )
     return sharded[0].device_mesh
+
+
+def _sizes(tensors: Sequence[Tensor], split: Split) -> list[int]:
+    """The size along each label: the first tensor's shape, and then the dimensions that only other tensors have."""
+    sizes = list(tensors[0].shape)
+    for tensor, labels in zip(tensors, split.inputs):
+        for label, size in zip(labels, tensor.shape):
+            if label is not None and label >= tensors[0].ndim:
+                sizes += [0] * (label + 1 - len(sizes))
+                sizes[label] = size
+    return sizes
 
 
 def _starts(shape: Sequence[int], divides: Sequence[int | None], mesh: "DeviceMesh") -> list[int]:
