@@ -1,0 +1,112 @@
+"""A mixture of experts in torch."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opreg.backends.torch import cast, upcast
+from opreg.backends.torch.activation import ACTIVATIONS
+from opreg.backends.torch.attention import product
+from opreg.backends.torch.experts_groups import Groups, group
+from opreg.problems.experts import SWIGLU_LIMIT, SWIGLU_SLOPE, Experts
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with one matrix or a batch of them, whatever autocast says."""
+    if bias is None:
+        return product(x, matrix.mT)
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        return F.linear(x, matrix, bias) if x.ndim == 2 else torch.baddbmm(bias[:, None], x, matrix.mT)
+
+
+def _project(groups: Groups, rows: Sequence[Tensor], matrices: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    biases = [None] * len(rows) if bias is None else groups.own(bias)
+    # An expert's NaN would otherwise pass through the padding, into the gradients of an expert that has no pair.
+    return [groups.without_padding(_linear(*each)) for each in zip(rows, groups.own(matrices), biases)]
+
+
+def _halves(problem: Experts, pre: Tensor) -> tuple[Tensor, Tensor]:
+    inner = problem.down.shape[2]
+    return (pre[..., 0::2], pre[..., 1::2]) if problem.interleaved else (pre[..., :inner], pre[..., inner:])
+
+
+def _factors(problem: Experts, pre: Tensor) -> tuple[Tensor, Tensor]:
+    """The two factors of the gate's result, in float32."""
+    gate, up = _halves(problem, upcast(pre))
+    if problem.act != "clamped_swiglu":
+        return ACTIVATIONS[problem.act].value(gate), up
+    gate = gate.masked_fill(gate > SWIGLU_LIMIT, SWIGLU_LIMIT)
+    up = torch.where(up.abs() > SWIGLU_LIMIT, up.detach().sign() * SWIGLU_LIMIT, up)
+    return gate * (SWIGLU_SLOPE * gate).sigmoid(), up + 1
+
+
+def _gate(problem: Experts, pre: Tensor) -> Tensor:
+    activated, up = _factors(problem, pre)
+    return cast(activated * up, pre.dtype)
+
+
+def _gate_backward(problem: Experts, pre: Tensor, grad: Tensor) -> Tensor:
+    (gate, up), (activated, factor) = _halves(problem, upcast(pre)), _factors(problem, pre)
+    if problem.act == "clamped_swiglu":
+        d_gate = (grad * factor * ACTIVATIONS["silu"].slope(SWIGLU_SLOPE * gate)).masked_fill(gate > SWIGLU_LIMIT, 0)
+        d_up = (grad * activated).masked_fill(up.abs() > SWIGLU_LIMIT, 0)
+    else:
+        d_gate, d_up = grad * factor * ACTIVATIONS[problem.act].slope(gate), grad * activated
+    return cast(torch.stack((d_gate, d_up), -1 if problem.interleaved else -2).reshape(pre.shape), pre.dtype)
+
+
+def _weights(problem: Experts, groups: Groups) -> Tensor:
+    return upcast(problem.weights, problem.x).where(groups.routed, 0)[..., None]
+
+
+def _preactivations(problem: Experts, groups: Groups) -> list[Tensor]:
+    return _project(groups, groups.rows(problem.x[:, None]), problem.gate_up, problem.gate_up_bias)
+
+
+def _result(problem: Experts, groups: Groups, preactivations: Sequence[Tensor]) -> Tensor:
+    outputs = _project(groups, [_gate(problem, pre) for pre in preactivations], problem.down, problem.down_bias)
+    return cast((groups.by_pair(outputs) * _weights(problem, groups)).sum(1), problem.x.dtype)
+
+
+def forward(problem: Experts) -> Tensor:
+    groups = group(problem)
+    return _result(problem, groups, _preactivations(problem, groups))
+
+
+def forward_with_extras(problem: Experts) -> tuple[Tensor, Tensor]:
+    groups = group(problem)
+    preactivations = _preactivations(problem, groups)
+    saved = torch.cat(_halves(problem, groups.by_pair(preactivations).detach().flatten(0, 1)), 1)
+    return _result(problem, groups, preactivations), saved
+
+
+def backward(problem: Experts, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """It works the pre-activation out again, since a second derivative cannot flow through the saved one."""
+    groups, (x, weights, gate_up, down, gate_up_bias, down_bias) = group(problem), problem.outputs
+    preactivations = _preactivations(problem, groups)
+    hidden = [_gate(problem, pre) for pre in preactivations]
+    d_outputs = groups.rows(cast(grad[:, None] * _weights(problem, groups), grad.dtype))
+    d_hidden = _project(groups, d_outputs, problem.down.mT)
+    d_pre = [_gate_backward(problem, pre, upcast(d)) for pre, d in zip(preactivations, d_hidden)]
+
+    def of_weights() -> Tensor:
+        outputs = groups.by_pair(_project(groups, hidden, problem.down, problem.down_bias))
+        return cast((outputs * upcast(grad)[:, None]).sum(-1).where(groups.routed, 0), weights.dtype)
+
+    def of_matrices(grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        return groups.by_expert([product(d.mT, rows) for d, rows in zip(grads, inputs)])
+
+    def of_bias(grads: Sequence[Tensor]) -> Tensor:
+        return cast(groups.by_expert([upcast(d).sum(-2) for d in grads]), grad.dtype)
+
+    return (
+        x and cast(groups.by_pair(_project(groups, d_pre, problem.gate_up.mT)).sum(1), x.dtype),
+        weights and of_weights(),
+        gate_up and of_matrices(d_pre, groups.rows(problem.x[:, None])),
+        down and of_matrices(d_outputs, hidden),
+        gate_up_bias and of_bias(d_pre),
+        down_bias and of_bias(d_outputs),
+    )
