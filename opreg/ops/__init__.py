@@ -10,6 +10,7 @@ from opreg.ops.activation import (
     silu_and_mul,
 )
 from opreg.ops.attention import attention
+from opreg.ops.experts import moe_experts
 from opreg.ops.linear import fused_linear, linear
 from opreg.ops.loss import cross_entropy, linear_cross_entropy
 from opreg.ops.matmul import matmul
@@ -36,6 +37,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "moe_experts",
     "moe_route",
     "packed_attention",
     "paged_attention",
