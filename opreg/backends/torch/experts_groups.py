@@ -92,9 +92,7 @@ class Blocks(Groups):
         super().__init__(problem)
         pairs, count, device = problem.pairs, self.count, self.keys.device
         length = pairs // max(count, 1) + 2  # never 1, which a tracer would treat as a special case
-        blocks = (
-            2 * count if isinstance(pairs, torch.SymInt) or torch.compiler.is_compiling() else min(pairs, 2 * count)
-        )
+        blocks = min(pairs, 2 * count)
         spans = (self.sizes + length - 1) // length
         ends = spans.cumsum(0)
         self.owners = (torch.arange(blocks, device=device)[:, None] >= ends[:-1]).sum(1)
