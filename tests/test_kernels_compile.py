@@ -38,5 +38,5 @@ def test_new_lengths_need_few_kernels(name, op):
         variants |= {
             launch.variant() for launch in op.kernel(name).body.prepare.schedule(call.problem, Gpu(90, 132, 232448))
         }
-    # moe_experts has a sort, a sum, and two products that each take three tiles over these lengths.
-    assert 1 <= len(variants) <= (8 if op.name == "moe_experts" else 5)
+    # moe_experts has a sort, a sum, and two products that each take two tiles over these lengths.
+    assert 1 <= len(variants) <= (6 if op.name == "moe_experts" else 5)

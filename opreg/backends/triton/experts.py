@@ -27,14 +27,13 @@ class Tile(NamedTuple):
 
 # For half precision on Hopper. Until an expert has many pairs, a product takes as long as reading the matrices.
 TILES = {
-    "unsorted": Tile(16, 32, 256, 4, 4),
-    "few": Tile(32, 64, 128, 4, 4),
-    "some": Tile(64, 128, 64, 4, 4),
+    "unsorted": Tile(16, 64, 128, 4, 6),
+    "few": Tile(32, 128, 128, 4, 3),
     "many": Tile(128, 256, 64, 8, 4),
     "gate_backward": Tile(64, 128, 64, 8, 4),  # its epilogue holds several tiles in registers
-    "matrix_gradients": Tile(128, 128, 64, 4, 5),
+    "matrix_gradients": Tile(128, 128, 64, 8, 5),
 }
-FEW_EACH, SOME_EACH = 16, 64  # the mean number of an expert's pairs, up to which those tiles are used
+FEW_EACH = 16  # the mean number of an expert's pairs, up to which they count as few
 
 
 def _vector_width(problem: Experts) -> int:
@@ -63,12 +62,12 @@ class _Launches:
     def tile(self, name: str | None = None) -> Tile:
         """The tile of that name, or by default the one that suits the number of pairs."""
         pairs, count, size = self.problem.pairs, self.problem.expert_count, self.problem.x.element_size()
-        load = "few" if pairs <= FEW_EACH * count else "some" if pairs <= SOME_EACH * count else "many"
+        load = "few" if pairs <= FEW_EACH * count else "many"
         tile = TILES[name or (load if self.is_sorted else "unsorted")]
         if self.gpu.arch == 90 and size == 2 and self.vec:
             return tile
         # This fits the smallest shared memory, and the registers of a kernel with a pointer for each element.
-        return Tile(min(tile.m, 64), min(tile.n, 64), 128 // size if self.vec else 32, 4, 3)
+        return Tile(min(tile.m, 64), min(2 * tile.m, 64), 128 // size if self.vec else 32, 4, 3)
 
     def sort(self) -> list[Launch]:
         if not self.is_sorted:
