@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from opreg.backends.triton.common import dot, round_to, row_pointers, runtime_range
+from opreg.backends.triton.common import round_to, row_pointers, runtime_range
 from opreg.backends.triton.experts_pairs import Routing, before, dense_pointers, expert_of, weight_of
+from opreg.backends.triton.experts_products import add_product
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def matrix_gradients(
         pair = tl.load(order + place, place < end, 0)
         a = _gather(left, left_strides, pair // LEFT_PAIRS, place < end, row, height, VEC)
         b = _gather(right, right_strides, pair // RIGHT_PAIRS, place < end, col, width, VEC)
-        total = dot(a.T, b, total, PRECISION)
+        total = add_product(total, a.T, b, PRECISION)
     mask = (row < height)[:, None] & before(col, width, VEC)[None, :]
     tl.store(dense_pointers(out, expert * height + row, col, width, VEC), round_to(total, out.dtype.element_ty), mask)
 

@@ -25,6 +25,16 @@ class Product(NamedTuple):
 
 
 @triton.jit
+def add_product(total: tensor, a: tensor, b: tensor, PRECISION: constexpr) -> tensor:
+    """total + a · b. In full float32 the product is summed apart: one long chain of additions would lose more bits."""
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        total -= dot(-a, b, tl.zeros_like(total), PRECISION)  # Triton would fold an addition back into the chain
+    else:
+        total = dot(a, b, total, PRECISION)
+    return total
+
+
+@triton.jit
 def _gate(gate: tensor, up: tensor, ACT: constexpr) -> tl.tuple:
     """The gate's result, and its derivatives by the gate and by up."""
     if ACT == "gelu_tanh":
@@ -72,7 +82,7 @@ def _multiply(
         inside = before(first + inner, depth, VEC)
         a = tl.load(left + first * left_stride, inside[None, :], 0)
         b = tl.load(right + first * right_stride, inside[:, None] & has_col[None, :], 0)
-        total = dot(a, b, total, PRECISION)
+        total = add_product(total, a, b, PRECISION)
     if bias is not None:
         pointers = bias + expert * product.bias_strides[0] + col * product.bias_strides[1]
         total += tl.load(pointers, has_col, 0).to(tl.float32)[None, :]
