@@ -62,6 +62,12 @@ class Expect(NamedTuple):
         if tensor.ndim == 0:
             raise self.value(name, "have at least one dimension", "has none")
 
+    def logits(self, logits: Tensor, rows: str, column: str, cure: str) -> None:
+        """Require a floating-point matrix of at least one column. `rows` and `column` name them in the error."""
+        self.floating("logits", logits)
+        if logits.ndim != 2 or logits.shape[1] == 0:
+            raise self.value("logits", f"be [{rows}, at least one {column}]", f"is {list(logits.shape)}. {cure}")
+
     def output(self, out: object, spec: TensorSpec) -> Tensor | TensorSpec:
         """The problem's output: `spec` if `out` is None, or else `out`, which must have its shape and dtype."""
         if out is None:

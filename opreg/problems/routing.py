@@ -63,10 +63,7 @@ def moe_route(
     top_groups: int | None, scale: float,
 ) -> Routing:  # fmt: skip
     expect = Expect("moe_route")
-    expect.floating("logits", logits)
-    if logits.ndim != 2 or logits.shape[1] == 0:
-        cure = "For a batch of sequences, pass logits.flatten(0, -2)"
-        raise expect.value("logits", "be [tokens, at least one expert]", f"is {list(logits.shape)}. {cure}")
+    expect.logits(logits, "tokens", "expert", "For a batch of sequences, pass logits.flatten(0, -2)")
     tokens, experts = logits.shape
     expect.choice("score", score, SCORES)
     expect.flag("normalize", normalize)

@@ -49,10 +49,7 @@ def sample(
     min_p: float | Tensor,
 ) -> Sampling:  # fmt: skip
     expect = Expect("sample")
-    expect.floating("logits", logits)
-    if logits.ndim != 2 or logits.shape[1] == 0:
-        cure = "For a model's output, pass logits[:, -1]"
-        raise expect.value("logits", "be [rows, at least one class]", f"is {list(logits.shape)}. {cure}")
+    expect.logits(logits, "rows", "class", "For a model's output, pass logits[:, -1]")
     rows = logits.shape[0]
     expect.floating("uniform", uniform)
     expect.shape("uniform", uniform, (rows,))

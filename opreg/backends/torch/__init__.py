@@ -1,6 +1,7 @@
 """The fallbacks: plain differentiable torch code for any device and floating dtype."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def upcast(x: Tensor, beside: Tensor | None = None) -> Tensor:
     """`x` in float32, or in float64 if `beside` is float64. By default `beside` is `x`."""
     return cast(x, arithmetic_dtype(x if beside is None else beside))
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Turn autocast off on the device of `x`. The meta device has none, and `torch.autocast` refuses it."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def sum_rows(x: Tensor, like: Tensor | TensorSpec) -> Tensor:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, sum_rows, upcast
+from opreg.backends.torch import cast, sum_rows, upcast, without_autocast
 from opreg.backends.torch.softmax import scores_of, softmax
 from opreg.problems.attention import scale_of
 from opreg.problems.softmax import Bias, as_list
@@ -16,7 +15,7 @@ from opreg.problems.softmax import Bias, as_list
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in their own dtype, whatever autocast says."""
-    with nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         return a @ b
 
 

@@ -1,13 +1,12 @@
 """A mixture of experts in torch."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, upcast
+from opreg.backends.torch import cast, upcast, without_autocast
 from opreg.backends.torch.activation import ACTIVATIONS
 from opreg.backends.torch.attention import product
 from opreg.backends.torch.experts_groups import Groups, group
@@ -18,7 +17,7 @@ def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` with one matrix or a batch of them, whatever autocast says."""
     if bias is None:
         return product(x, matrix.mT)
-    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return F.linear(x, matrix, bias) if x.ndim == 2 else torch.baddbmm(bias[:, None], x, matrix.mT)
 
 

@@ -1,17 +1,16 @@
 """A linear layer and the steps around it, in torch."""
 
-from contextlib import nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opreg.backends.torch import without_autocast
 from opreg.backends.torch.activation import gated
 from opreg.problems.linear import Biases, Weights, pairs
 
 
 def fused_linear(x: Tensor, weight: Weights, bias: Biases, gate: str | None, residual: Tensor | None) -> Tensor:
-    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         x = x.contiguous()  # cuBLAS takes no stride of 2^31
         results = [F.linear(x, *pair) for pair in pairs(weight, bias)]
         if gate is not None:
