@@ -39,8 +39,10 @@ def plain_block(block, s, z, mask, update=reference, triangle_attention=sdpa):
         return F.layer_norm(x, x.shape[-1:], layer.weight, layer.bias, layer.eps)
 
     def attend(layer, x, pairs, key_mask, attention):
-        values = attention(*layer.split(x), layer.pair_bias(x, pairs), key_mask[..., None, None, :])
-        return layer.out(layer.gate(x).sigmoid() * values.transpose(-2, -3).flatten(-2))
+        (*qkv, gate), bias = layer.project(x), layer.bias(pairs).movedim(-1, 1)
+        bias = bias[:, None] if x.ndim == 4 else bias
+        values = attention(*map(layer.split_heads, qkv), bias, key_mask[..., None, None, :])
+        return layer.out(gate.sigmoid() * values.transpose(-2, -3).flatten(-2))
 
     def transition(layer, x):
         gate, up = layer.up(x).chunk(2, -1)

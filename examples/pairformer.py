@@ -32,26 +32,36 @@ class TriangleUpdate(nn.Module):
 
 
 class GatedAttention(nn.Module):
-    """Attention along the last dimension but one, with a bias from the normalised pair representation."""
+    """Attention along the last dimension but one, with a bias from the normalised pair representation.
 
-    def __init__(self, width: int, pair_width: int, heads: int, query_bias: bool = False) -> None:
+    If `transposed`, it attends along the columns of the pairs. The op takes any strides, so that needs no copy.
+    """
+
+    def __init__(self, width: int, pair_width: int, heads: int, transposed: bool = False, biased: bool = False) -> None:
         super().__init__()
-        self.heads = heads
-        self.q = nn.Linear(width, width, bias=query_bias)
-        self.k, self.v, self.gate, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
-        self.bias = nn.Linear(pair_width, heads, bias=False)
+        self.heads, self.transposed = heads, transposed
+        self.qkv_and_gate = nn.Linear(width, 4 * width, bias=False)  # one product, so that x is read once
+        self.query_bias = nn.Parameter(torch.zeros(width)) if biased else None
+        self.bias, self.out = nn.Linear(pair_width, heads, bias=False), nn.Linear(width, width, bias=False)
 
-    def split(self, x: Tensor) -> list[Tensor]:
-        """q, k and v, as [..., heads, N, D]. They are views, and the result of attention gets their memory order."""
-        return [layer(x).unflatten(-1, (self.heads, -1)).transpose(-2, -3) for layer in (self.q, self.k, self.v)]
+    def project(self, x: Tensor) -> list[Tensor]:
+        """q, k, v and the gate, each of x's shape."""
+        q, *others = self.qkv_and_gate(x).chunk(4, -1)
+        return [q if self.query_bias is None else q + self.query_bias.to(q.dtype), *others]
 
-    def pair_bias(self, x: Tensor, pairs: Tensor) -> Tensor:
-        bias = self.bias(pairs).movedim(-1, 1)
-        return bias[:, None] if x.ndim == 4 else bias  # all rows of a triangle attention share it
+    def split_heads(self, x: Tensor) -> Tensor:
+        """A view as [..., heads, N, D]. The result of attention gets its memory order."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+
+    def turned(self, pairs: Tensor) -> Tensor:
+        return pairs.transpose(1, 2) if self.transposed else pairs
 
     def forward(self, x: Tensor, pairs: Tensor, key_mask: Tensor) -> Tensor:
-        values = ops.attention(*self.split(x), key_mask[..., None, None, :], self.pair_bias(x, pairs))
-        return self.out(ops.sigmoid_and_mul(self.gate(x), values.transpose(-2, -3).flatten(-2)))
+        *qkv, gate = self.project(x)
+        bias = self.turned(self.bias(pairs)).movedim(-1, 1)
+        bias = bias[:, None] if x.ndim == 4 else bias  # all rows of a triangle attention share it
+        values = ops.attention(*[self.split_heads(self.turned(y)) for y in qkv], key_mask[..., None, None, :], bias)
+        return self.out(ops.sigmoid_and_mul(gate, self.turned(values.transpose(-2, -3).flatten(-2))))
 
 
 class Transition(nn.Module):
@@ -71,8 +81,8 @@ class Block(nn.Module):
     def __init__(self, single: int = 384, pair: int = 128, single_heads: int = 16, pair_heads: int = 4) -> None:
         super().__init__()
         self.outgoing, self.incoming = TriangleUpdate(pair, "outgoing"), TriangleUpdate(pair, "incoming")
-        self.starting, self.ending = (GatedAttention(pair, pair, pair_heads) for _ in range(2))
-        self.attention = GatedAttention(single, pair, single_heads, query_bias=True)
+        self.starting, self.ending = (GatedAttention(pair, pair, pair_heads, turn) for turn in (False, True))
+        self.attention = GatedAttention(single, pair, single_heads, biased=True)
         self.pair_transition, self.single_transition = Transition(pair), Transition(single)
         self.starting_norm, self.ending_norm, self.pair_norm, self.bias_norm = (LayerNorm(pair) for _ in range(4))
         self.attention_norm, self.single_norm = LayerNorm(single), LayerNorm(single)
@@ -83,8 +93,7 @@ class Block(nn.Module):
         z = z + self.outgoing(z, pair_mask)
         n, z = add_and_norm(self.incoming(z, pair_mask), z, self.starting_norm)
         n, z = add_and_norm(self.starting(n, n, pair_mask), z, self.ending_norm)
-        n = n.transpose(1, 2).contiguous()  # each linear layer would otherwise make a copy of its own
-        n, z = add_and_norm(self.ending(n, n, pair_mask).transpose(1, 2), z, self.pair_norm)
+        n, z = add_and_norm(self.ending(n, n, pair_mask), z, self.pair_norm)
         pairs, z = add_and_norm(self.pair_transition(n), z, self.bias_norm)
         n, s = add_and_norm(self.attention(self.attention_norm(s), pairs, mask), s, self.single_norm)
         return s + self.single_transition(n), z

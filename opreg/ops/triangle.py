@@ -8,11 +8,12 @@ from torch import Tensor
 from opreg.backends.torch import triangle as fallback
 from opreg.core.call import find_tensors
 from opreg.core.problem import Gradient, Gradients, Grads, Needs, On
+from opreg.ops.common import gpu_modules
 from opreg.problems import triangle as problems
 from opreg.registry import define
 from opreg.sharding import Labels, Split, along
 
-_KERNELS = {"triton": "opreg.backends.triton.triangle"}
+_KERNELS = gpu_modules("triangle")
 
 
 @define("_triangle_multiplicative_update_backward", check=problems.triangle_backward, kernel_modules=_KERNELS)
@@ -87,9 +88,10 @@ def triangle_multiplicative_update(
     step's result may be rounded to `x`'s dtype, except that float16 keeps s in float32, so that it cannot overflow.
     The result is contiguous.
 
-    The triton backend takes any N, and C and D up to 256, and needs sm_80 on an NVIDIA GPU. It is the automatic choice
-    up to 128, unless it would train in float32. It copies an input that is not contiguous, and keeps x, a, b and s for
-    the backward. Its results and gradients repeat bit for bit. DTensors may be sharded over batch dimensions.
+    The kernels take any N. The cuda backend is for Hopper GPUs, bfloat16, and C and D that are multiples of 8 up to
+    128. The triton backend takes C and D up to 256, and needs sm_80 on an NVIDIA GPU. It is chosen over the fallback up
+    to 128, unless it would train in float32. Both copy an input that is not contiguous, and keep x, a, b and s for the
+    backward. Their results and gradients repeat bit for bit. DTensors may be sharded over batch dimensions.
 
     Args:
         x: `[..., N, N, C]`.

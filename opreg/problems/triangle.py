@@ -53,6 +53,11 @@ class Triangle(Problem):
         return (self.x.shape[-2] + PLANE_MULTIPLE - 1) // PLANE_MULTIPLE * PLANE_MULTIPLE
 
     @property
+    def positions(self) -> int:
+        """The elements in one channel's planes, through the whole batch. It is a multiple of 256."""
+        return prod(self.x.shape[:-3]) * self.padded * self.padded
+
+    @property
     def sum_dtype(self) -> torch.dtype:
         """The dtype of a sum over k, which would overflow in float16."""
         return torch.float32 if self.x.dtype == torch.float16 else self.x.dtype

@@ -1,11 +1,6 @@
 """The backward of `project_out` and of `project_in`. A program takes one tile, and loops over the matrices' rows.
 
-Each works its projections out again. For the parameters' gradients, each leaves planes in `work`:
-
-| From channel | After `project_out_backward` | After `project_in_backward` |
-|---|---|---|
-| 0 | The gradient of g_out's result | The same |
-| C | The normalised sums, then the gradient of p_out's result | The gradient of p_in's result, then of g_in's |
+torch/triangle_steps.py says what each leaves in `work`.
 """
 
 import triton

@@ -1,8 +1,6 @@
 """The gradients of a layer norm's parameters, and of those of the linear layers that read its result.
 
-With z the normalised rows and d the gradient of a linear layer's result, two sums over the positions give them all:
-G = dᵀ · z, and the sum t of d. The layer's bias has the gradient t, and its matrix W has G · weight + t ⊗ bias. The
-norm's weight has the column sums of W * G, and its bias t · W. So the other kernels sum nothing across their rows.
+They come from the two sums over the positions, G and t, that torch/triangle_steps.py describes.
 """
 
 import triton

@@ -81,11 +81,18 @@ def _drawn(make: Make, rng: Random) -> Arguments:
     if rng.random() < 0.6:
         options["mask"] = _mask(*shape[rng.randrange(len(shape)) :], dtype=rng.choice((torch.bool, torch.int64, None)))
     width, hidden = (draw_size(make, rng, 150) + rng.choice((3, 8)) for _ in range(2))
+    if rng.random() < 0.5:
+        width, hidden = width // 8 * 8 or 8, hidden // 8 * 8 or 8
     return _update(*shape, width=width, hidden=hidden, vectors=rng.choice((None, torch.float32)), **options)(make)
 
 
 def _constant(value: float, *shape: int) -> Callable[[Make], Tensor]:
     return lambda make: torch.full(shape, value, dtype=make.dtype, device=make.device)
+
+
+def _hopper_claims(x: Tensor, p_out_weight: Tensor, **options: Any) -> bool:
+    fits = all(size % 8 == 0 and size <= 128 for size in p_out_weight.shape)
+    return fits and x.dtype == torch.bfloat16 and get_accelerator(x.device).gpu.arch == 90
 
 
 def _triton_claims(x: Tensor, p_out_weight: Tensor, **options: Any) -> bool:
@@ -122,6 +129,7 @@ add_record(
             "outgoing": _usual(256, mask=_mask(256)),
             "incoming-odd": _usual(2, 203, biased=True, direction="incoming", mask=_mask(2, 203, dtype=None)),
             "templates": _update(4, 150, width=64, hidden=64, vectors=torch.float32),
+            "partial-panels": _update(3, 70, width=104, hidden=88, biased=True, mask=_mask(70, dtype=torch.int64)),
             "wide": _update(131, width=256, hidden=200),
             "too-wide": _update(20, width=384, hidden=128),
         },
@@ -147,4 +155,5 @@ add_record(
         later_tokens=(32, 45),  # on a CPU, Inductor compiles again for a sum over more than 4,096 pairs
     ),
 )
+add_claim(ops.triangle_multiplicative_update, "cuda", _hopper_claims)
 add_claim(ops.triangle_multiplicative_update, "triton", _triton_claims)
