@@ -4,13 +4,16 @@
 
 Each case runs with even routing, and with routing whose logits have a random normal offset for each expert. Liger tunes
 itself for minutes at first, and waits for the GPU in every call, so it is timed only on the largest size.
+The limit is the time to read the chosen experts' matrices once, at the rate of this GPU's copies.
 """
 
 import argparse
 from functools import partial
 from importlib.util import find_spec
 
+import measurements
 import torch
+from generate import bytes_per_ms
 from transformers import AutoConfig, AutoModel
 
 import opreg
@@ -74,21 +77,25 @@ def step(contender, module, x, experts, weights):
 
 
 def report(family, module, names):
-    """Prints a line for each routing and contender. The first has the MB of matrices that each decode size reads."""
-    for skew in (0, 1):
-        few = [[inputs(family, tokens, skew) for _ in range(ROUTINGS)] for tokens in DECODE_TOKENS]
-        many, megabytes = inputs(family, MANY_TOKENS, skew), 6e-6 * FAMILIES[family][1] * FAMILIES[family][2]
-        used = [sum(len(experts.unique()) for _, experts, _ in calls) / ROUTINGS for calls in few]
-        print(family, "skewed" if skew else "even", *[f"| {count * megabytes:.0f} MB" for count in used])
+    _, hidden, inner, _ = FAMILIES[family]
+    expert_us = 1e3 * 3 * hidden * inner * torch.bfloat16.itemsize / bytes_per_ms()  # to read its three matrices
+    for skew, routing in enumerate(("even", "skewed")):
+        record = partial(measurements.record, "experts", family, routing)
+        few = {tokens: [inputs(family, tokens, skew) for _ in range(ROUTINGS)] for tokens in DECODE_TOKENS}
+        many = inputs(family, MANY_TOKENS, skew)
+        for tokens, calls in few.items():
+            used = sum(len(experts.unique()) for _, experts, _ in calls) / ROUTINGS
+            record("limit", "forward", tokens, us=used * expert_us)
         for name in names:
             run = partial(CONTENDERS[name], module)
             with torch.no_grad():
                 ours, theirs = with_opreg(module, *many), run(*many)
                 assert (ours - theirs).norm() < 0.02 * theirs.norm()
-                times = [device_time([partial(run, *args) for args in calls]) for calls in few if name != "liger"]
-                times.append(eager_time(partial(run, *many))[0])
-            both, peak = eager_time(partial(step, CONTENDERS[name], module, *many))
-            print(f"  {name}", *[f"| {us:.1f}" for us in times], f"| with backward {both:.0f} µs, {peak} MiB")
+                for tokens, calls in few.items() if name != "liger" else ():
+                    record(name, "forward", tokens, us=device_time([partial(run, *args) for args in calls]))
+                record(name, "forward", MANY_TOKENS, us=eager_time(partial(run, *many))[0])
+            us, peak = eager_time(partial(step, CONTENDERS[name], module, *many))
+            record(name, "training", MANY_TOKENS, us=us, MiB=peak)
             torch.cuda.empty_cache()
 
 
@@ -96,7 +103,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", default=FAMILIES, metavar="FAMILY")
     parser.add_argument("--only", nargs="+", default=CONTENDERS, choices=CONTENDERS)
-    options = parser.parse_args()
+    options = measurements.parse_args(parser)
     torch.manual_seed(0)
     for family in options.families:
         has_liger = find_spec("liger_kernel") and family != "gpt_oss"  # whose gate Liger lacks

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median_low
 
+import measurements
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -139,7 +140,9 @@ def report(name, compiled, brief, format, head):
     times |= {label: measure(model, ROUNDS) for label, measure in (BRIEF if brief else PATCHED).items()}
     if model.config.model_type == "llama" and not brief:
         times["example engine"] = engine_ms(model, ROUNDS)
-    print(name, format or "bf16", *[f"| {label}: {ms:.3f}" for label, ms in times.items()], flush=True)
+    weights = format + " with the head" * head if format else "bfloat16"
+    for label, ms in times.items():
+        measurements.record("generate", name, weights, label, ms=ms)
 
 
 if __name__ == "__main__":
@@ -149,6 +152,6 @@ if __name__ == "__main__":
     parser.add_argument("--brief", action="store_true", help="time the patched model only greedily, on short prompts")
     parser.add_argument("--quantize", choices=["fp8", "int8", "int4"], help="of the linear layers' weights")
     parser.add_argument("--head", action="store_true", help="quantize the head too")
-    arguments = parser.parse_args()
+    arguments = measurements.parse_args(parser)
     for name in arguments.models:
         report(name, arguments.compiled, arguments.brief, arguments.quantize, arguments.head)

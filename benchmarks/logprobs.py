@@ -5,10 +5,11 @@
 The backward has incoming gradients for the log-probabilities and the entropies. Memory is the peak beyond the inputs.
 """
 
-import sys
+import argparse
 from functools import partial
 from importlib.util import find_spec
 
+import measurements
 import torch
 
 import opreg
@@ -60,18 +61,23 @@ def gemms(x, weight, labels):
 
 
 def report(shape, contenders):
-    arguments = inputs(*shape)
-    steps = {name: partial(step, function, *arguments) for name, function in contenders.items()}
-    for work in steps.values():
-        assert all((a - b).float().norm() < 0.05 * b.float().norm() for a, b in zip(work(), steps["opreg"]()))
+    arguments, steps = inputs(*shape), {}
+    for name, function in contenders.items():
+        with measurements.attempt(name):
+            work = partial(step, function, *arguments)
+            pairs = zip(work(), step(CONTENDERS["opreg"], *arguments))
+            assert all((a - b).float().norm() < 0.05 * b.float().norm() for a, b in pairs), "it differs from opreg"
+            steps[name] = work
     times = wall_times({name: [work] for name, work in {"GEMMs": partial(gemms, *arguments), **steps}.items()}, DEVICE)
-    cells = [
-        f"| {name} {times[name] / 1e3:.2f} ms, {peak_bytes(work, DEVICE) >> 20} MiB" for name, work in steps.items()
-    ]
-    print(*shape, f"| GEMMs {times['GEMMs'] / 1e3:.2f} ms", *cells, flush=True)
+    for name, us in times.items():
+        memory = {"MiB": peak_bytes(steps[name], DEVICE) >> 20} if name in steps else {}
+        measurements.record("logprobs", "{} x {} x {}".format(*shape), name, ms=us / 1e3, **memory)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shapes", nargs="*", default=SHAPES, type=lambda text: tuple(map(int, text.split("x"))))
+    options = measurements.parse_args(parser)
     torch.manual_seed(0)
-    for shape in [tuple(map(int, text.split("x"))) for text in sys.argv[1:]] or SHAPES:
+    for shape in options.shapes:
         report(shape, {name: function for name, function in CONTENDERS.items() if find_spec(name)})

@@ -9,6 +9,7 @@ import random
 from functools import partial
 from statistics import geometric_mean
 
+import measurements
 import torch
 
 import opreg
@@ -45,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--count", type=int, default=300)
-    options = parser.parse_args()
+    options = measurements.parse_args(parser)
     speedups, groups = [], {}
     device_time(
         [partial(torch.matmul, *operands(torch.float16, (1, 4096, 4096, 4096), (False, False)))] * 50
@@ -63,9 +64,12 @@ def main():
             for group in (kind, "all"):
                 groups.setdefault(group, []).append(cublas / ours)
 
+    record = partial(measurements.record, "matmul rule", f"seed {options.seed}")
     for group, ratios in sorted(groups.items()):
-        print(f"half precision, unaligned, {group}: {geometric_mean(ratios):.2f}x cuBLAS over {len(ratios)} shapes")
+        record(group, x_opreg=geometric_mean(ratios), shapes=len(ratios))
     taken = sorted((row for row in speedups if row[1] != "torch"), key=lambda row: row[0])
+    if taken:
+        record("worst", x_opreg=taken[0][0], shapes=len(taken))
     print(f"a kernel took {len(taken)} of {len(speedups)} shapes. Its worst:")
     for ratio, _, *case in taken[:5]:
         print(f"  {ratio:.2f}x", *case)

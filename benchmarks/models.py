@@ -1,12 +1,12 @@
 """Times prompts and training steps of a patched transformers model with random weights, beside stock and Liger.
 
-    python benchmarks/models.py [llama] [qwen3] [qwen3-moe] [qwen3-vl] [modernbert] [--without liger]
+    python benchmarks/models.py [llama] [qwen3] [qwen3-moe] [qwen3-vl] [modernbert] [bert] [--without liger]
     python benchmarks/models.py --two-layers [FAMILY ...]
 
 Liger changes every model of a family, and SDPA remembers lengths, so each contender has a process of its own. The
 mixture of experts has four layers of Qwen3-30B-A3B, and takes only the large step: in one process, with Liger last.
-Qwen3-VL has the sizes of its 2B model, and ModernBERT of its base one. They too take one step, and Liger has nothing
-for the encoder. `--two-layers` times a step of each family in architectures.py, all at the same realistic widths.
+Qwen3-VL has the sizes of its 2B model, and the encoders of their base ones. They too take one step, and Liger has
+nothing for the encoders. `--two-layers` times a step of each family in architectures.py, all at the same widths.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from importlib.util import find_spec
 from statistics import median
 
 import architectures
+import measurements
 import torch
 from transformers import AutoConfig
 
@@ -47,9 +48,10 @@ OTHERS = {
         "image_token_id": architectures.IMAGE_TOKEN, "tie_word_embeddings": True,
     },
     "modernbert": {},
+    "bert": {},
 }  # fmt: skip
 # Rows, tokens in each, and patches along a side of each row's image.
-SHAPES = {"qwen3-vl": (2, 2048, 64), "modernbert": (32, 512, 0)}
+SHAPES = {"qwen3-vl": (2, 2048, 64), "modernbert": (32, 512, 0), "bert": (32, 512, 0)}
 USUAL_SHAPE = (4, 2048, architectures.REALISTIC.side)
 BATCHES = ((1, 512), (4, 2048))
 LONG_PROMPT = 500
@@ -179,18 +181,30 @@ def run_apart(*arguments):
         return pool.apply(run, arguments)
 
 
+def report(family, contenders, is_shallow):
+    """Records each contender's figures. Returns Liger's time for the last measure as a multiple of opreg's, or None."""
+    results, ratio = {}, None
+    for contender in [name for name in contenders if name != "liger" or family not in architectures.ENCODERS]:
+        with measurements.attempt(contender):
+            results[contender] = (run if family in MIXTURES else run_apart)(family, contender, is_shallow)
+        for name, (ms, gib) in results.get(contender, {}).items():
+            figures = {"ms": ms, "GiB": gib}
+            if contender == "liger" and "opreg" in results:
+                figures["x_opreg"] = ratio = ms / results["opreg"][name][0]
+            measurements.record("two layers" if is_shallow else "models", family, name, contender, **figures)
+    return ratio
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", metavar="FAMILY")
     parser.add_argument("--two-layers", action="store_true", help="time any family that Liger supports too")
     parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS, help="contenders to leave out")
-    options = parser.parse_args()
+    options = measurements.parse_args(parser)
     absent = options.without + ([] if find_spec("liger_kernel") else ["liger"])
     every = architectures.TEXT + architectures.VISION if options.two_layers else FAMILIES | OTHERS
-    for family in options.families or every:
-        for contender in [name for name in CONTENDERS if name not in absent]:
-            if contender == "liger" and family in architectures.ENCODERS:
-                continue
-            results = (run if family in MIXTURES else run_apart)(family, contender, options.two_layers)
-            cells = [f"| {name}: {ms:.2f} ms, {gib:.2f} GiB" for name, (ms, gib) in results.items()]
-            print(family, contender, *cells, flush=True)
+    contenders = [name for name in CONTENDERS if name not in absent]
+    ratios = [report(family, contenders, options.two_layers) for family in options.families or every]
+    if options.two_layers and not options.families and (ratios := list(filter(None, ratios))):
+        ahead = sum(ratio > 1 for ratio in ratios)
+        measurements.record("two layers", "all", families=len(ratios), ahead=ahead, median=median(ratios))

@@ -13,6 +13,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import measurements
 import torch
 import torch.nn.functional as F
 
@@ -20,6 +21,7 @@ from opreg.bench.timing import eager_time
 from opreg.testing.samples.triangle import reference
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "pairformer.py"))
+CONTENDERS = ("opreg", "compile", "cuequivariance", "cueq+compile")
 
 
 def sdpa(q, k, v, bias, key_mask):
@@ -93,30 +95,33 @@ def step(run, module, *inputs):
     torch.autograd.grad(results(run, module, *inputs), (*inputs[:-1], *module.parameters()), inputs[:-1])
 
 
+def measure(work):
+    try:
+        return dict(zip(("us", "MiB"), eager_time(work)))
+    except torch.OutOfMemoryError:
+        return {"us": "OOM", "MiB": "OOM"}
+
+
 def report(subject, tokens, names):
     torch.compiler.reset()
     arguments, runs = case(subject, tokens), contenders(subject)
+    record = partial(measurements.record, "pairformer", subject, tokens)
     for name in filter(runs.__contains__, names):
-        line = f"{subject} | N = {tokens} | {name}"
-        try:
+        with measurements.attempt(name):
             with torch.no_grad():
                 for ours, theirs in zip(results(runs["opreg"], *arguments), results(runs[name], *arguments)):
-                    assert (ours - theirs).norm() < 0.03 * theirs.norm(), f"{name} differs from opreg"
-                line += " | forward {:.0f} µs, {} MiB".format(*eager_time(partial(runs[name], *arguments)))
-            line += " | with backward {:.0f} µs, {} MiB".format(*eager_time(partial(step, runs[name], *arguments)))
-        except torch.OutOfMemoryError:
-            line += " | out of memory"
-        print(line, flush=True)
+                    assert (ours - theirs).norm() < 0.03 * theirs.norm(), "it differs from opreg"
+                record("forward", name, **measure(partial(runs[name], *arguments)))
+            record("training", name, **measure(partial(step, runs[name], *arguments)))
         torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    names = ["opreg", "compile", "cuequivariance", "cueq+compile"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("subjects", nargs="*", default=["update", "block"], metavar="update|block")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[256, 384, 512, 768, 1024])
-    parser.add_argument("--only", nargs="+", default=names, choices=names)
-    options = parser.parse_args()
+    parser.add_argument("--tokens", nargs="+", type=int, default=[256, 384, 512, 768, 777, 1024])
+    parser.add_argument("--only", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    options = measurements.parse_args(parser)
     if not set(options.subjects) <= {"update", "block"}:
         parser.error("the subjects are update and block")
     torch.manual_seed(0)

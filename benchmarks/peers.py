@@ -1,6 +1,6 @@
 """Times opreg beside torch.compile and flex_attention, and beside each other peer that is installed.
 
-    python benchmarks/peers.py [OP ...]        # takes the options of `opreg bench`
+    python benchmarks/peers.py [OP ...]        # takes the options of `opreg bench`, and --save
 
 An adapter takes a benchmark's arguments and returns the peer's call, with everything prepared that its users would
 prepare once. It returns None for a call that the peer cannot do.
@@ -12,10 +12,12 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 
+import measurements
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from opreg.bench.contenders import contenders
+from opreg.bench.runner import UNSEEN_SIZES
 from opreg.cli import bench
 
 
@@ -213,13 +215,8 @@ LIBRARIES = {
             "paged_attention": flashinfer_decode,
         },
     ),
-    "flashinfer-other": (  # its other kernels for attention
-        "flashinfer",
-        {
-            "packed_attention": partial(flashinfer_prefill, backend="fa2"),
-            "paged_attention": partial(flashinfer_decode, tensor_cores=False),
-        },
-    ),
+    "flashinfer-fa2": ("flashinfer", {"packed_attention": partial(flashinfer_prefill, backend="fa2")}),
+    "flashinfer-other": ("flashinfer", {"paged_attention": partial(flashinfer_decode, tensor_cores=False)}),
 }
 
 
@@ -232,8 +229,22 @@ def peers(op):
     return found
 
 
+def save(row, dtype):
+    """The figures of a contender that failed or declined are removed. The faster of FlashInfer's decodes counts."""
+    times, figures = {"baseline": row.baseline}, {name: {} for name in (*row.failures, *row.declined)}
+    for name, time in sorted(row.times.items(), key=lambda item: item[1]):
+        times.setdefault(name.removesuffix("-other"), time)
+    for name, time in times.items():
+        figures[name] = {"us": time}
+        for other in ("baseline", "opreg"):
+            if other in times and name not in ("baseline", other):
+                figures[name][f"x_{other}"] = time / times[other]
+    tokens = f"{UNSEEN_SIZES[0]} to {UNSEEN_SIZES[-1]}" if row.measure == "unseen" else row.tokens
+    measurements.save({(row.op, row.case, dtype, row.measure, tokens, name): figures[name] for name in figures})
+
+
 if __name__ == "__main__":
     torch._dynamo.config.recompile_limit = 256
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     bench.add_arguments(parser)
-    raise SystemExit(bench.run(parser.parse_args(), peers))
+    raise SystemExit(bench.run(measurements.parse_args(parser), peers, save))

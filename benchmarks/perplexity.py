@@ -8,8 +8,10 @@ the weights alone. KL is the mean divergence of a token's distribution from the 
 
 import argparse
 import copy
+from functools import partial
 from pathlib import Path
 
+import measurements
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -47,7 +49,7 @@ def main():
     parser.add_argument("text", type=Path, metavar="TEXT_FILE")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub's name, or a folder")
     parser.add_argument("--windows", type=int, default=16, help="how many to take from the start of the text")
-    options, device = parser.parse_args(), opreg.get_accelerator().device
+    options, device = measurements.parse_args(parser), opreg.get_accelerator().device
     ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text("utf-8"), verbose=False).input_ids
     if not 0 < options.windows <= len(ids) // WINDOW:
         parser.error(f"the text has {len(ids) // WINDOW} windows")
@@ -57,11 +59,12 @@ def main():
         models.append(copy.deepcopy(models[0]))
         opreg.nn.quantize(models[-1], format, block=block)
     (dense, _), *results = measure(models, windows)
-    print("| Format | Block | Bits a weight | Perplexity | Change | KL |\n|---|---|---|---|---|---|")
-    print(f"| Dense | | | {dense.exp():.2f} | | |")
+    text = f"{options.windows} windows of {options.text.name}"
+    record = partial(measurements.record, "perplexity", options.model, text)
+    record("dense", "none", perplexity=f"{dense.exp():.2f}")
     for (format, block), model, (loss, divergence) in zip(CHOICES, models[1:], results):
-        figures = f"{bits_per_weight(model):.2f} | {loss.exp():.2f} | {(loss - dense).expm1():+.1%} | {divergence:.4f}"
-        print(f"| {format} | `{block}` | {figures} |")
+        loss_figures = {"perplexity": f"{loss.exp():.2f}", "change": f"{(loss - dense).expm1():+.1%}"}
+        record(format, block, bits=bits_per_weight(model), **loss_figures, KL=f"{divergence:.4f}")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python benchmarks/quantized.py [--shapes KxN ...] [--tokens T ...] [--schemes S ...] [--only CONTENDER ...]
 
-Times are µs on the device. "The limit" is a copy that moves as many bytes as the weight and its scales have. opreg's
-times end with c for its cuda backend, t for Triton, or o for torch. gemlite compiles for a second or more at each size.
+Times are on the device. The limit is a copy that moves as many bytes as the weight and its scales have. To see which of
+opreg's backends is faster, pass `--only cuda triton torch`. gemlite compiles for a second or more at each size.
 It runs the configurations that it ships for the card, and at other sizes its default one, unless `--tune` is given.
 """
 
@@ -12,6 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import measurements
 import torch
 import torch.nn.functional as F
 
@@ -53,8 +54,7 @@ def with_opreg(backend, layer):
     def call(x, x_scale):
         options = {"block": layer.block, "x_scale": x_scale, "dtype": DTYPE}
         run = partial(op, x, layer.weight, layer.scale, **options)
-        run.backend = op.explain(*run.args, **options).backend
-        return run if run.backend else None
+        return run if op.explain(*run.args, **options).backend else None
 
     return call
 
@@ -129,21 +129,17 @@ def limit(size):
     return min(device_time([getattr(x, name) for x in sources]) for name in ("clone", "neg"))
 
 
-def timed(layers, inputs, expected, size):
-    """A table's cell, for one call on each of `layers`, which are what a contender returned."""
-    count = copies_for(size + expected.nbytes)
-    calls = [layer(*inputs) for layer in layers[:count]]
-    if calls[0] is None:
-        return ""
-    error = (calls[0]() - expected).float().norm() / expected.float().norm()
-    if not error < 0.02:
-        return f"wrong by {error:.2g}"
-    initial = {"cuda": "c", "triton": "t", "torch": "o"}.get(getattr(calls[0], "backend", None), "")
-    return f"{device_time(calls):.1f}{initial}"
+def time_layers(record, layers, inputs, expected, size):
+    """Records the time of one call on each of `layers`, which are what a contender returned."""
+    calls = [layer(*inputs) for layer in layers[: copies_for(size + expected.nbytes)]]
+    if calls[0] is not None:
+        error = (calls[0]() - expected).float().norm() / expected.float().norm()
+        assert error < 0.02, f"it is wrong by {error:.2g} at {len(expected)} tokens"
+        record(len(expected), us=device_time(calls))
 
 
-def scheme_rows(scheme, weight, xs, contenders):
-    """Prints a line for each contender that has a kernel for the scheme."""
+def report_scheme(record, scheme, weight, xs, contenders):
+    """Times each contender that has a kernel for the scheme."""
     format, block, takes_codes = SCHEMES[scheme]
     q, scale = opreg.ops.quantize(weight, format, block=block)
     size, exact = q.nbytes + scale.nbytes, dequantize(q, scale, block, DTYPE)
@@ -152,26 +148,24 @@ def scheme_rows(scheme, weight, xs, contenders):
     for x in xs:
         inputs = opreg.ops.quantize(x, format, block=(1, block[1])) if takes_codes else (x, None)
         cases.append((inputs, F.linear(dequantize(*inputs, (1, block[1]), DTYPE) if takes_codes else x, exact)))
-    print(f"| {scheme}: the limit for {size / 1e6:.1f} MB | {limit(size):.1f} |")
+    record(scheme, "opreg", "limit", us=limit(size))
     for name in contenders:
-        try:
+        with measurements.attempt(name):
             prepared = [CONTENDERS[name](layer) for layer in layers]
-            if prepared[0] is not None:
-                print(f"| {name} |", *[f"{timed(prepared, *case, size)} |" for case in cases], flush=True)
-        except Exception as error:  # one broken contender should not cost the others their figures
-            print(f"| {name} | {type(error).__name__}: {str(error)[:200]} |")
+            for case in cases if prepared[0] is not None else ():
+                time_layers(partial(record, scheme, name), prepared, *case, size)
 
 
 @torch.no_grad()
-def table(k, n, tokens=TOKENS, schemes=SCHEMES, contenders=USUAL):
-    """Prints one shape's table."""
+def report(k, n, tokens=TOKENS, schemes=SCHEMES, contenders=USUAL):
+    record = partial(measurements.record, "quantized", f"{k} to {n}")
     weight = torch.randn(n, k, device=DEVICE, dtype=DTYPE) * k**-0.5
     xs = [torch.randn(count, k, device=DEVICE, dtype=DTYPE) for count in tokens]
-    print(f"\n| {k} to {n}, tokens |", *[f"{count} |" for count in tokens], "\n" + "|---" * (1 + len(tokens)) + "|")
     plain = [partial(partial, F.linear, weight=weight.clone()) for _ in range(copies_for(weight.nbytes))]
-    print("| bf16 cuBLAS |", *[f"{timed(plain, (x,), F.linear(x, weight), weight.nbytes)} |" for x in xs])
+    for x in xs:
+        time_layers(partial(record, "bfloat16", "cuBLAS"), plain, (x,), F.linear(x, weight), weight.nbytes)
     for scheme in schemes:
-        scheme_rows(scheme, weight, xs, contenders)
+        report_scheme(record, scheme, weight, xs, contenders)
 
 
 if __name__ == "__main__":
@@ -183,9 +177,9 @@ if __name__ == "__main__":
         "--only", nargs="+", default=[*USUAL, *["gemlite"] * bool(find_spec("gemlite"))], choices=CONTENDERS
     )
     parser.add_argument("--tune", action="store_true", help="let gemlite tune itself")
-    options = parser.parse_args()
+    options = measurements.parse_args(parser)
     if "gemlite" in options.only:
         start_gemlite(options.tune)
     torch.manual_seed(0)
     for shape in options.shapes:
-        table(*shape, options.tokens, options.schemes, options.only)
+        report(*shape, options.tokens, options.schemes, options.only)

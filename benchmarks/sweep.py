@@ -18,6 +18,7 @@ from functools import partial
 from random import Random
 from statistics import median
 
+import measurements
 import torch
 import torch.distributed as dist
 from peers import peers, under_compile
@@ -74,7 +75,7 @@ def warm(names, seed, count, worker, workers):
             job.warm()
 
 
-def summarise(rows):
+def summarise(rows, seed):
     def best(row, names):
         return min((time for name, time in row["times"].items() if name in names), default=None)
 
@@ -82,7 +83,8 @@ def summarise(rows):
         found = sorted(((value, row) for row in rows if (value := ratio(row))), key=lambda pair: -pair[0])
         if found:
             within = sum(value <= limit for value, _ in found)
-            print(f"\n{title}: median {median(v for v, _ in found):.2f}; {within} of {len(found)} within {limit}")
+            counts = {"within": within, "cases": len(found), "median": median(value for value, _ in found)}
+            measurements.record("sweep", f"seed {seed}", f"within {limit} times {title}", **counts)
         for value, row in found[:12]:
             times = ", ".join(f"{name} {time:.1f}" for name, time in row["times"].items())
             print(f"  {value:5.2f} {row['op']} {row['measure']}, {row['tokens']} tokens, {row['case']}: {times}")
@@ -94,9 +96,9 @@ def summarise(rows):
         large = not record_of(row["op"]).sweep.compute_bound and row["bytes"] > 3e7 and "opreg" in row["times"]
         return large and row["times"]["opreg"] / row["baseline"]
 
-    ranked("Against the best backend", 1.05, against(*catalog.BUILT_IN))
-    ranked("Against the best peer", 1.02, against("eager", "liger", "flashinfer"))
-    ranked("Against a copy, from 30 MB", 1.25, ceiling)
+    ranked("the best backend", 1.05, against(*catalog.BUILT_IN))
+    ranked("the best peer", 1.02, against("eager", "liger", "flashinfer"))
+    ranked("the ceiling, from 30 MB", 1.25, ceiling)
     for (op, name), count in Counter((row["op"], name) for row in rows for name in row["failures"]).items():
         print(f"{name} failed {count} times on {op}")
 
@@ -143,20 +145,23 @@ def interfaces(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ops", nargs="*", default=opreg.ops.__all__, metavar="OP")
+    every = [name for name in opreg.ops.__all__ if record_of(name).sweep]
+    parser.add_argument("ops", nargs="*", default=every, metavar="OP")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=16, help="cases for each op")
     parser.add_argument("--json", metavar="FILE", help="write every measurement there, one on each line")
     parser.add_argument("--interfaces", action="store_true")
-    options = parser.parse_args()
+    options = measurements.parse_args(parser)
     names = [catalog.find(name).name for name in options.ops]
     if missing := [name for name in names if not getattr(record_of(name), "sweep", None)]:
         parser.error(f"the record of {missing[0]} has no `sweep`")
     if options.interfaces:
         for name in names:
-            times = wall_times(interfaces(name), opreg.get_accelerator().device)
-            print(f"{name}, µs:", ", ".join(f"{key} {time:.1f}" for key, time in times.items()), flush=True)
+            for way, time in wall_times(interfaces(name), opreg.get_accelerator().device).items():
+                measurements.record("interfaces", name, way, us=time)
         return
+    if options.save and names != every:
+        parser.error("the saved summary is of all ops: name none, or drop --save")
     cases, workers, rows = (names, options.seed, options.count), min(os.cpu_count(), 16), []
     if ON_GPU:
         with multiprocessing.get_context("spawn").Pool(workers) as pool:
@@ -166,7 +171,7 @@ def main():
             for job in pair:
                 rows.append(job.run()._asdict())
                 print(json.dumps(rows[-1]), file=file)
-    summarise(rows)
+    summarise(rows, options.seed)
 
 
 if __name__ == "__main__":

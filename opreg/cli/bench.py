@@ -36,7 +36,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def run(options: argparse.Namespace, peers: Callable[[str], Mapping[str, Contender]] = lambda op: {}) -> int:
+def run(
+    options: argparse.Namespace,
+    peers: Callable[[str], Mapping[str, Contender]] = lambda op: {},
+    on_row: Callable[[Row, str], None] = lambda row, dtype: None,
+) -> int:
     """Returns the exit code: 1 if one of opreg's own backends failed. Declining a call is no failure."""
     names = [catalog.find(name).name for name in options.ops] or [n for n in catalog.public_names() if record_of(n)]
     facts = machine()
@@ -66,6 +70,7 @@ def run(options: argparse.Namespace, peers: Callable[[str], Mapping[str, Contend
         for job in planned:
             progress.update(task, description=f"{job.op}, {job.case}: {job.measure}, {job.tokens} tokens")
             rows.append(job.run())
+            on_row(rows[-1], dtype)
             progress.advance(task)
 
     if options.json:
