@@ -176,5 +176,5 @@ def other_tensors(cell: Cell) -> None:
 
     tagged = cell.results(cell.op, map_tensors(lambda tensor: tensor.as_subclass(_Tagged), arguments))
     assert all(type(result) is _Tagged for result in tagged), "the subclass was lost"
-    assert_close(tagged, real, cell.dtype)
+    assert_close(tagged, cell.results(cell.fallback, arguments), cell.dtype)
     cell.assert_right(under_a_mode(cell.op), arguments)

@@ -27,11 +27,11 @@ class Block(NamedTuple):
 
 BLOCKS = {
     "project_in": Block(3, 4),
-    "project_out": Block(3, 6),
+    "project_out": Block(2, 8),
     "project_out_backward": Block(2, 8),
     "project_in_backward": Block(2, 4),
 }
-SUMS_ROWS, SUMS_SLOTS, SUMS_BLOCKS_PER_SM = 128, 3, 2  # of triangle_position_sums.cu
+SUMS_ROWS, SUMS_SLOTS, SUMS_BLOCKS_PER_SM = 64, 3, 3  # of triangle_position_sums.cu
 GRADIENT_THREADS = 8, 128  # of triangle_linear_gradients.cu, along the columns and the rows
 
 

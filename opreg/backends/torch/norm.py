@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opreg import torch_private
 from opreg.backends.torch import cast, for_cpu_inference, sum_rows, upcast
 from opreg.core.call import Call
 from opreg.core.catalog import OpFunction
@@ -64,7 +65,8 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
     # On a CPU, torch's backward would keep the mean and rstd, and sum the parameters' gradients, in half precision.
     trains_on_cpu = x.is_cpu and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if trains_on_cpu or any(tensor.dtype != x.dtype for tensor in tensors):
+    # On a GPU, torch's forward-mode derivative of a half-precision norm is float32, which the next matmul refuses.
+    if trains_on_cpu or torch_private.is_transformed() or any(tensor.dtype != x.dtype for tensor in tensors):
         x = upcast(x)
         weight = None if weight is None else upcast(weight, x)
         bias = None if bias is None else upcast(bias, x)

@@ -13,15 +13,13 @@ from torch import Tensor
 
 from opreg import torch_private
 from opreg.backends.torch import cast, upcast, without_autocast
-from opreg.backends.torch.norm import norm_backward
+from opreg.backends.torch.norm import layer_norm, norm_backward
 from opreg.problems import norm as norm_problems
 from opreg.problems.triangle import Layer, Triangle
 
 
 def _norm(rows: Tensor, layer: Layer, eps: float) -> Tensor:
-    if any(part is not None and part.dtype != rows.dtype for part in layer):
-        rows = upcast(rows)
-    return F.layer_norm(rows, rows.shape[-1:], cast(layer.weight, rows.dtype), _bias(layer, rows), eps)
+    return layer_norm(rows, *layer, eps)
 
 
 def _bias(layer: Layer, like: Tensor) -> Tensor | None:
