@@ -71,7 +71,8 @@ def contenders(subject):
 
         kernels = {"update": cue.triangle_multiplicative_update}
         if subject == "block":
-            kernels["triangle_attention"] = cue.triangle_attention
+            # It fails under torch.compile on strided heads.
+            kernels["triangle_attention"] = lambda *args: cue.triangle_attention(*[x.contiguous() for x in args])
             found["cueq+compile"] = torch.compile(partial(plain, **kernels), dynamic=False)
         found["cuequivariance"] = partial(plain, **kernels)
     return found

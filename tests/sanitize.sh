@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 kernels='^(assert_|attention_|column_sums|copy_bias|experts_|linear_|logit_gradients|loss_|matmul|merge_splits|norm|packed_'
 kernels+='|dequantize|paged_|pointwise|quantize|rotary|route_|row_losses|sample|softmax_|sum_columns|total_loss|varlen_|write_'
-kernels+='|logprobs_|slice_|project|position_sums|sort_pairs|sum_by_token|gate_backward|(matrix|bias|weight)_gradients)'
+kernels+='|logprobs_|slice_|triangle_|project|position_sums|sort_pairs|sum_by_token|gate_backward|(matrix|bias|weight)_gradients)'
 tests='(values or -writes- or views or strided_gradients or empty or generated or against_a_cpu or chunks_of) and not torch'
 # racecheck aborts inside cuBLAS's half-precision kernels, which these cells use as their reference.
 [ "$1" = memcheck ] || tests+=' and not linear and not logprobs and not (matmul and (float16 or generated))'
