@@ -11,6 +11,7 @@ import opreg
 from opreg import ops
 from opreg.ops.norm import norm_backward
 from opreg.testing import Cell, Skip
+from opreg.testing.cell import INNER_OPS
 from opreg.testing.samples import Make
 
 
@@ -120,8 +121,7 @@ def test_hard_tensors_raise_no_false_alarm(name, backend, device):
             incoming = [x for x in cell.incoming(cell.outcome(cell.op, arguments).results) if x is not None]
             for grads in (map(torch.ones_like, incoming), [grad.masked_fill(grad > 2, torch.inf) for grad in incoming]):
                 cell.outcome(cell.op, arguments, incoming=list(grads))
-        # The backward of quantized_linear leaves dequantize its own choice of backend.
-        inner = {key for key in seen.counts if (name, key[0]) == ("quantized_linear", "dequantize")}
+        inner = {key for key in seen.counts if key[0] in INNER_OPS.get(name, ())}
         assert set(seen.counts) - inner == {(name, backend)}
 
 

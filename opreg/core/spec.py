@@ -74,3 +74,10 @@ def _memory_order(x: Tensor, count: int) -> tuple[int, ...] | None:
             order[places[i - 1]], order[places[i]] = order[places[i]], order[places[i - 1]]
             i -= 1
     return tuple(order) if order != sorted(order) else None
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast lowers to on `x`'s device, or None if it is off there."""
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return None
+    return torch.get_autocast_dtype(x.device.type)

@@ -10,6 +10,7 @@ from opreg import sharding, torch_private
 from opreg.core import catalog, preference
 from opreg.core.call import PLAIN, Call, replace
 from opreg.core.catalog import Definition
+from opreg.core.spec import autocast_dtype
 from opreg.dispatch import dtensor, extras, mutation, operators, traced
 from opreg.dispatch.hooks import Served, observed
 from opreg.dispatch.planning import as_fallback, plan
@@ -64,9 +65,9 @@ def _lowered(op: Definition, args: tuple[Any, ...]) -> tuple[Any, ...]:
     for name in op.autocast:
         i = op.parameters.index(name)
         x = args[i]
-        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 and not x.is_meta
-        if eligible and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.get_autocast_dtype(x.device.type):
-            args = (*args[:i], x.to(torch.get_autocast_dtype(x.device.type)), *args[i + 1 :])
+        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        if eligible and (dtype := autocast_dtype(x)) not in (None, x.dtype):
+            args = (*args[:i], x.to(dtype), *args[i + 1 :])
     return args
 
 

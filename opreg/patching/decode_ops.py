@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from opreg import ops
 from opreg.core.call import PLAIN
+from opreg.core.spec import autocast_dtype
 from opreg.nn.quantization.operands import Operands, quantized_forward
 from opreg.patching.deferred import Deferred, computed
 from opreg.patching.hooks import is_quantized, plain_operands
@@ -46,8 +47,8 @@ def decode_ops(modules: Sequence[nn.Module], batch: int) -> AbstractContextManag
 
 def has_kernel(weight: Tensor, batch: int) -> bool:
     """Whether layers like this one get a kernel. The fallback would take more launches than the model's own code."""
-    x, device = weight.new_empty(batch, weight.shape[1]), weight.device.type
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != weight.dtype:
+    x = weight.new_empty(batch, weight.shape[1])
+    if autocast_dtype(x) not in (None, weight.dtype):
         return False
     return ops.fused_linear.explain(x, weight).backend not in (None, "torch")
 

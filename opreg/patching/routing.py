@@ -17,6 +17,7 @@ from opreg import ops, torch_private
 from opreg.accelerator import is_capturing
 from opreg.core import preference
 from opreg.core.call import PLAIN
+from opreg.core.spec import autocast_dtype
 from opreg.patching import layouts, masks
 from opreg.patching.bypass import unfused
 from opreg.patching.hooks import has_global_hooks
@@ -157,9 +158,9 @@ def _suits_eager(module: nn.Module, softcap: object, sinks: object) -> bool:
 
 def _common_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype | None:
     """The dtype that the stock function would multiply in, or None if it would refuse these tensors."""
-    dtypes, device = {query.dtype, key.dtype, value.dtype}, query.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
+    dtypes, lowered = {query.dtype, key.dtype, value.dtype}, autocast_dtype(query)
+    if lowered and torch.float64 not in dtypes:
+        return lowered
     return query.dtype if len(dtypes) == 1 else None
 
 

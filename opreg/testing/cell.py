@@ -31,7 +31,7 @@ from opreg.testing.step import Gradients, Outcome, Step, backward, results_on_co
 
 TYPICAL_TOKENS = 5
 # The ops that an op calls as a user would, so that they choose their own backends.
-_STEPS = {"quantized_linear": ("dequantize",), "fused_linear": ("quantized_linear", "dequantize")}
+INNER_OPS = {"quantized_linear": ("dequantize",), "fused_linear": ("quantized_linear", "dequantize")}
 
 
 class Skip(Exception):
@@ -199,6 +199,6 @@ class Cell:
         is_served = self.backend in (*ran, AUTO) or (not ran and self.backend == "torch")
         assert is_served, f"ran on {ran or 'no backend'}"
         if family_of(self.name) and ran <= BUILT_IN.keys():
-            backends = {backend for name, backend in seen if name not in _STEPS.get(self.name, ())}
+            backends = {backend for name, backend in seen if name not in INNER_OPS.get(self.name, ())}
             allowed = ran if self.backend == AUTO else {self.backend}
             assert backends <= allowed, f"another backend took part: {seen}"

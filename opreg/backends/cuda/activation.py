@@ -2,7 +2,7 @@
 
 import torch
 
-from opreg.backends.cuda.rows import Tensors, column_sums, operand_constants, source
+from opreg.backends.cuda.rows import Tensors, column_sums, operand_constants, source, type_name
 from opreg.kernels import Gpu, TensorSpec, access_width, ceil_div, ceil_pow2
 from opreg.kernels.cuda import Launch, fast_divmod, register
 from opreg.ops.activation import OPS
@@ -19,10 +19,6 @@ MIN_SUM_ITERATIONS = 2
 MAX_SUM_VECS = 4
 
 OPERANDS = ("In0", "In1", "In2", "In3", "In4", "Out0", "Out1", "Out2")
-
-
-def type_name(name: str) -> str:
-    return name.title().replace("_", "")
 
 
 def schedule(problem: Pointwise, gpu: Gpu) -> list[Launch]:

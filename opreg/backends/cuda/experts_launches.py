@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from opreg.backends.cuda.activation import type_name
-from opreg.backends.cuda.rows import source
+from opreg.backends.cuda.rows import source, type_name
 from opreg.kernels import Gpu, TensorSpec, ceil_div
 from opreg.kernels.cuda import Constant, Launch, fast_divmod
 from opreg.problems.experts import SWIGLU_SLOPE, Experts, is_transposed

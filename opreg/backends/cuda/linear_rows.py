@@ -3,9 +3,8 @@
 from math import gcd
 from typing import NamedTuple
 
-from opreg.backends.cuda.activation import type_name
 from opreg.backends.cuda.linear_weights import part_struct, weight_constants
-from opreg.backends.cuda.rows import Vector, optional, source
+from opreg.backends.cuda.rows import Vector, optional, source, type_name
 from opreg.kernels import Gpu, ceil_div, ceil_pow2
 from opreg.kernels.cuda import Launch
 from opreg.problems.linear import Linear

@@ -28,6 +28,11 @@ def source(kernel: str) -> Path:
     return Path(__file__).with_name("kernels") / f"{kernel}.cu"
 
 
+def type_name(name: str) -> str:
+    """The name in camel case, as a kernel calls an operand's type or an activation's struct."""
+    return name.title().replace("_", "")
+
+
 def unmet(needs: Mapping[str, bool]) -> str | None:
     """The reason to decline a call: the first of a kernel's needs that it does not meet."""
     return next((f"the kernel needs {need}" for need, met in needs.items() if not met), None)

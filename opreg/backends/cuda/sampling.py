@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opreg.backends.cuda.rows import CLUSTER_SM_PERCENT, Vector, optional, source
+from opreg.backends.cuda.rows import CLUSTER_SM_PERCENT, Vector, optional, source, type_name
 from opreg.kernels import WIDEST_ACCESS, Gpu, is_vectorized
 from opreg.kernels.cuda import Constant, Launch, register
 from opreg.ops.sampling import sample
@@ -46,7 +46,7 @@ def schedule(problem: Sampling, gpu: Gpu) -> list[Launch]:
     arguments: dict[str, object] = dict(logits=logits, tokens=problem.outputs[0], width=classes, row_stride=row_stride)
     arguments.update(step=step, uniform=Vector.of(problem.uniform))
     for name, (by_row, number) in problem.options().items():
-        constants[name.title().replace("_", "")] = optional(by_row)
+        constants[type_name(name)] = optional(by_row)
         arguments[name] = Option(Vector.of(by_row), number)
     arguments["unit"] = problem.unit
     return [Launch(source("sample"), constants, rows * cluster, THREADS, arguments, shared_bytes, cluster, pdl=True)]

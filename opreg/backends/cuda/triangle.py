@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opreg.backends.cuda.rows import Vector, column_sums, optional, source, unmet
+from opreg.backends.cuda.rows import Vector, column_sums, optional, source, type_name, unmet
 from opreg.backends.torch.triangle_steps import Planes, Steps
 from opreg.kernels import Gpu, TensorSpec, ceil_div
 from opreg.kernels.cuda import Constant, Launch, fast_divmod, register
@@ -37,7 +37,7 @@ GRADIENT_THREADS = 8, 128  # of triangle_linear_gradients.cu, along the columns 
 
 def _operand_types(tensors: Mapping[str, Tensor | TensorSpec | None]) -> dict[str, Constant]:
     """The `OperandType` of each tensor, under its name in camel case."""
-    return {name.title().replace("_", ""): optional(x) for name, x in tensors.items()}
+    return {type_name(name): optional(x) for name, x in tensors.items()}
 
 
 class _Steps(Steps):

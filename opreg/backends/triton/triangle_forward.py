@@ -20,19 +20,12 @@ from opreg.backends.triton.triangle_tiles import (
     load_vector,
     locate,
     normalize,
+    own_share,
     sigmoid,
     store_planes,
     store_rows,
     tile_count,
 )
-
-
-@triton.jit
-def _share(COUNT: constexpr, BLOCK_N: constexpr) -> tl.tuple:
-    """This program's channels among COUNT, its first tile, and the step to its next."""
-    GROUPS: constexpr = (COUNT + BLOCK_N - 1) // BLOCK_N
-    channel = tl.program_id(0) % GROUPS * BLOCK_N + tl.arange(0, BLOCK_N)
-    return channel, tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS
 
 
 @triton.jit
@@ -44,7 +37,7 @@ def project_in(
     """From x to the planes of a and b, padding included."""
     DTYPE: constexpr = x.dtype.element_ty
     col = tl.arange(0, BLOCK_C)
-    channel, first, step = _share(2 * D, BLOCK_N)
+    channel, first, step = own_share(2 * D, BLOCK_N)
     scale, shift = load_vector(norm_in_weight, col, C), load_vector(norm_in_bias, col, C)
     p, g = load_matrix(p_in_weight, channel, col, 2 * D, C), load_matrix(g_in_weight, channel, col, 2 * D, C)
     for tile in runtime_range(first, tile_count(sizes, BLOCK_M), step):
@@ -66,7 +59,7 @@ def project_out(
     """From x and the planes of the sums to the result. Normalising x again saves writing it, or the gate."""
     DTYPE: constexpr = x.dtype.element_ty
     col, hidden = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
-    channel, first, step = _share(C, BLOCK_N)
+    channel, first, step = own_share(C, BLOCK_N)
     scale_in, shift_in = load_vector(norm_in_weight, col, C), load_vector(norm_in_bias, col, C)
     scale_out, shift_out = load_vector(norm_out_weight, hidden, D), load_vector(norm_out_bias, hidden, D)
     p, g = load_matrix(p_out_weight, channel, hidden, C, D), load_matrix(g_out_weight, channel, col, C, C)

@@ -14,6 +14,7 @@ from opreg.backends.triton.triangle_tiles import (
     load_matrix,
     load_planes,
     load_vector,
+    own_share,
     plane,
     store_rows,
     tile_count,
@@ -27,9 +28,8 @@ def position_sums(
     PRECISION: constexpr,
 ) -> None:  # fmt: skip
     """One split's part of G, with t as a last column. The splits take tiles in turn, to read neighbouring memory."""
-    GROUPS: constexpr = (HEIGHT + BLOCK_N - 1) // BLOCK_N
-    split, splits = tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS
-    row, col = tl.program_id(0) % GROUPS * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_W)
+    row, split, splits = own_share(HEIGHT, BLOCK_N)
+    col = tl.arange(0, BLOCK_W)
     products, totals = tl.zeros((BLOCK_N, BLOCK_W), tl.float32), tl.zeros((BLOCK_N, 16), tl.float32)
     ones = tl.full((BLOCK_M, 16), 1, tl.float32).to(left.dtype.element_ty)  # the tensor cores have time to spare
     for tile in runtime_range(split, tile_count(sizes, BLOCK_M), splits):

@@ -145,3 +145,11 @@ def gate_backward(grad: tensor, value: tensor, logit: tensor, DTYPE: constexpr) 
     gate = sigmoid(logit)
     d_value = grad * gate
     return round_to(d_value, DTYPE), round_to(d_value * tl.fma(-value, gate, value), DTYPE)
+
+
+@triton.jit
+def own_share(COUNT: constexpr, BLOCK_N: constexpr) -> tl.tuple:
+    """This program's channels among COUNT, its first tile, and the step to its next."""
+    GROUPS: constexpr = (COUNT + BLOCK_N - 1) // BLOCK_N
+    channel = tl.program_id(0) % GROUPS * BLOCK_N + tl.arange(0, BLOCK_N)
+    return channel, tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS

@@ -39,12 +39,6 @@ def in_order(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
     return (*args, *[kwargs[name] for name in names[len(args) :]])
 
 
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        return None
-    return torch.get_autocast_dtype(x.device.type)
-
-
 def lazy_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`. In a captured decode step it waits for a use, and takes no launch if there is none."""
     if x.dtype == dtype or decode_ops.current() is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opreg import ops
 from opreg.backends.torch import cast, without_autocast
+from opreg.core.spec import autocast_dtype
 from opreg.patching import probe
 from opreg.patching.audit import ACTIVATION_OPERATIONS, Recorder, Spy, activation_stand_in, check_operations, spy_on
 from opreg.patching.bypass import unfused
@@ -18,7 +19,7 @@ from opreg.patching.classes import Match, Swap, kind
 from opreg.patching.guards import Guard, Refusal
 from opreg.patching.hooks import is_watched
 from opreg.patching.moe import interface
-from opreg.patching.moe.calls import autocast_dtype, before_cast, check_weights, in_order, plain_tensors
+from opreg.patching.moe.calls import before_cast, check_weights, in_order, plain_tensors
 from opreg.problems.experts import ACTS
 from opreg.problems.quantization import FLOATING_DTYPES
 

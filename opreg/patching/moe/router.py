@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from opreg import ops
 from opreg.backends.torch import cast
+from opreg.core.spec import autocast_dtype
 from opreg.patching import decode_ops
 from opreg.patching.audit import stand_in
 from opreg.patching.bypass import unfused
 from opreg.patching.classes import Match, Swap, input_names, kind, stock_class
 from opreg.patching.guards import Guard, Refusal
-from opreg.patching.moe.calls import autocast_dtype, check_weights, in_order, lazy_cast, plain_tensors
+from opreg.patching.moe.calls import check_weights, in_order, lazy_cast, plain_tensors
 from opreg.patching.moe.router_audit import Account, Casts, account_for
 
 
