@@ -7,13 +7,15 @@ import torch
 
 import opreg
 from opreg.accelerator import Gpu
+from opreg.backends.cuda import attention as hopper
 from opreg.backends.torch import attention_blocks
+from opreg.problems.softmax import as_list
 from opreg.testing import Cell, assert_close
 from opreg.testing.compare import worst_error
 from opreg.testing.gradients import changing
 from opreg.testing.memory import peak_bytes
 from opreg.testing.samples import Make, record_of
-from opreg.testing.samples.attention import reference
+from opreg.testing.samples.attention import MODEL_CALLS, reference
 from opreg.testing.samples.softmax import mask_of
 
 pytestmark = pytest.mark.inference_ops
@@ -29,8 +31,8 @@ def op(backend):
 
 
 def with_gradients(function, grad, q, k, v, mask, bias, dtype=None):
-    q, k, v, bias = leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in (q, k, v, bias)]
-    out = function(q, k, v, mask, bias)
+    q, k, v, *biases = leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in (q, k, v, *as_list(bias))]
+    out = function(q, k, v, mask, biases)
     return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
 
@@ -82,6 +84,30 @@ def test_a_huge_bias_over_a_whole_row(dtype, op, device):
     for mine, theirs in zip(with_gradients(op, grad, q, k, v, None, bias), expected):
         assert worst_error(mine, theirs) <= 2**-6  # float32's spacing at 1e5 is 2^-7
     assert worst_error(op(q, k, v, None, bias), expected[0]) <= 2**-6
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["half-biases", "float32-biases"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_an_additive_mask_over_a_whole_row_or_a_leading_tile(dtype, wide, op, device):
+    make, bias_dtype = Make(device, dtype), torch.float32 if wide else dtype
+    q, (k, v), grad = make.normal(6, 1, 9, 32) / 4, make.normal(2, 6, 1, 100, 32), make.normal(6, 1, 9, 32)
+    lowest = torch.finfo(bias_dtype).min
+    terms = torch.tensor([-1e4, max(-1e9, lowest), lowest, -torch.inf, max(-1e9, lowest), lowest], device=device)
+    key_bias = terms.to(bias_dtype).view(6, 1, 1, 1).repeat(1, 1, 1, 100)
+    key_bias[4:, ..., 70:] = 0
+    inputs = q, k, v, None, [key_bias, make.normal(9, 100, dtype=bias_dtype)]
+    # The scores are float32, and lose what float32 loses.
+    for mine, theirs in zip(with_gradients(op, grad, *inputs), with_gradients(reference, grad, *inputs, torch.float32)):
+        assert worst_error(mine, theirs) <= 2**-6  # float32's spacing at fp16's lowest number is 2^-8
+
+
+@pytest.mark.parametrize("sample", MODEL_CALLS)
+def test_the_hopper_kernels_take_the_calls_of_models(sample, device):
+    arguments = MODEL_CALLS[sample](Make(device, torch.bfloat16))
+    definition = opreg.core.catalog.find("attention")
+    assert hopper.why_not(definition.check(*definition.positional(**arguments)), Gpu(90, 132, 232448)) is None
+    if device.type == "cuda" and opreg.get_accelerator().gpu.arch == 90:
+        assert opreg.ops.attention.explain(**arguments).backend == "cuda"
 
 
 @pytest.mark.parametrize("with_bias", [False, True])

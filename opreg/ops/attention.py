@@ -96,10 +96,11 @@ def attention(
     gradient repeats bit for bit only under `torch.use_deterministic_algorithms`.
 
     The triton backend takes head sizes up to 256, or 128 in float32, and needs sm_80 on an NVIDIA GPU. The cuda backend
-    is for Hopper GPUs, half precision, aligned heads of 16, 32 or 64, one bias of `q`'s dtype and a key mask, and
-    declines the rest. Without a bias, SDPA is the automatic choice, if the scale is positive and the head sizes are
-    equal. Heads that are not contiguous and 16-byte aligned are copied for it. What none of these takes runs the plain
-    formula on 2^23 scores at a time.
+    is for Hopper GPUs, half precision, and aligned heads whose size is a multiple of 8 up to 64. It needs a bias with
+    an entry for each query and key, which may be float32 and have any strides. A mask and a second bias must be the
+    same for all queries. It declines the rest. Without a bias, SDPA is the automatic choice, if the scale is positive
+    and the head sizes are equal. Heads that are not contiguous and 16-byte aligned are copied for it. What none of
+    these takes runs the plain formula on 2^23 scores at a time.
 
     Args:
         q: `[..., H, Sq, D]`.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opreg import ops
 from opreg.accelerator import get_accelerator
+from opreg.problems.softmax import as_list
 from opreg.testing.samples import (
     Arguments,
     Make,
@@ -94,9 +95,9 @@ def _permuted(sample: Sample) -> Sample:
     return build
 
 
-def _nothing_left(make: Make) -> Arguments:
+def _nothing_left(make: Make, sample: Sample = _triangle((3, 1), 4, 150, 16)) -> Arguments:  # noqa: B008
     """One matrix is masked whole. Of the others' queries, one has a bias of -inf and one a leading tile of it."""
-    arguments = _triangle((3, 1), 4, 150, 16)(make)
+    arguments = sample(make)
     mask, bias = arguments["mask"], arguments["bias"]
     mask[0], mask[..., 7], bias[..., 7] = False, False, torch.nan
     bias[..., 1, :], bias[..., 2, :130] = -torch.inf, -torch.inf
@@ -106,6 +107,32 @@ def _nothing_left(make: Make) -> Arguments:
 def _openfold(make: Make) -> Arguments:
     arguments = _permuted(_triangle((3, 2), 9, 20, 16))(make)
     return arguments | {"mask": None, "bias": [(-1e4 * ~arguments["mask"]).to(make.dtype), arguments["bias"]]}
+
+
+def _with_key_bias(sample: Sample, dtype: torch.dtype | None = None) -> Sample:
+    """The sample with its mask as a bias, as OpenFold passes it. `dtype` is that of both biases."""
+
+    def build(make: Make) -> Arguments:
+        arguments, wanted = sample(make), dtype or make.dtype
+        key_bias = max(-1e9, torch.finfo(wanted).min) * ~arguments["mask"]
+        return arguments | {"mask": None, "bias": [key_bias.to(wanted), arguments["bias"].to(wanted)]}
+
+    return build
+
+
+def _float32_bias(sample: Sample) -> Sample:
+    """A bias so far from zero that half precision would round its differences away."""
+
+    def build(make: Make) -> Arguments:
+        arguments = sample(make)
+        return arguments | {"bias": 8 + make.normal(*arguments["bias"].shape, dtype=torch.float32)}
+
+    return build
+
+
+def _unshared(lead: tuple[int, ...], queries: int, keys: int, size: int) -> Sample:
+    """Each head of each sample has a bias of its own, as in AlphaFold 3's attention among tokens."""
+    return _call(lead, queries, keys, size, mask=mask_of(*lead[:-1], 1, 1, keys), bias=(*lead, queries, keys))
 
 
 def _peaked(make: Make) -> Arguments:
@@ -131,8 +158,9 @@ def _drawn(make: Make, rng: Random) -> Arguments:
     keys = draw_size(make, rng, 400)
     queries = rng.choice((keys, keys, 1, draw_size(make, rng, 400)))
     if style == "pair bias":
-        lead, size = (*rng.choice(((), (2,))), rng.randint(1, 9), kv_heads), rng.choice((16, 32, 64))
-        arguments = _triangle(lead, queries, keys, size)(make)
+        lead, size = (*rng.choice(((), (2,))), rng.randint(1, 9), kv_heads), rng.choice((16, 24, 32, 32, 48, 64))
+        sample = rng.choice((_triangle, _triangle, _unshared))(lead, queries, keys, size)
+        arguments = rng.choice((sample, sample, _with_key_bias(sample), _float32_bias(sample)))(make)
     else:
         lead = (*rng.choice(((), (1,), (2,), (3,), (2, 3))), kv_heads * rng.choice((1, 1, 2, 4)))
         size = rng.choice((4, 20, 32, 48, 64, 64, 128, 256))
@@ -150,12 +178,14 @@ def _hopper_claims(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, bias: softmax.Bias = None, **options: Any
 ) -> bool:
     """What the op's docstring promises of the cuda backend, for 16-byte aligned heads."""
-    heads = q.element_size() == 2 and q.shape[-1] in (16, 32, 64) and q.shape[-3::2] == v.shape[-3::2]
+    heads = q.element_size() == 2 and q.shape[-1] in range(8, 65, 8) and q.shape[-3::2] == v.shape[-3::2]
     aligned = all(
         x.stride(-1) == 1 and not any(n % 8 for n in (x.storage_offset(), *x.stride()[:-1])) for x in (q, k, v)
     )
-    paired = isinstance(bias, Tensor) and (bias.dtype, bias.shape[-2:]) == (q.dtype, (q.shape[-2], k.shape[-2]))
-    by_key = (mask is None or mask.shape[-2:-1] in ((), (1,))) and not options.get("causal")
+    biases = as_list(bias)
+    paired = any(x.shape[-2:] == (q.shape[-2], k.shape[-2]) for x in biases)
+    by_query = [x for x in (mask, *biases) if x is not None and x.shape[-2:-1] not in ((), (1,))]
+    by_key = len(by_query) <= 1 and all(x.dtype != torch.float64 for x in biases) and not options.get("causal")
     usual = (options.get("scale") or 1) > 0 and q.numel() * k.numel() > 0
     return get_accelerator(q.device).gpu.arch == 90 and heads and aligned and paired and by_key and usual
 
@@ -172,6 +202,17 @@ def _swept(case: SweepCase) -> Arguments:
     return given(q=q, k=k, v=v, mask=mask, bias=bias)(case.make)
 
 
+# The calls that OpenFold and AlphaFold 3 make, beyond the typical one. The cuda backend takes each.
+MODEL_CALLS = {
+    "openfold": _with_key_bias(_permuted(_triangle((5, 2), 70, 70, 32))),
+    "openfold-float32": _with_key_bias(_permuted(_triangle((5, 2), 70, 70, 8)), torch.float32),
+    "float32-bias": _float32_bias(_triangle((5, 1), 70, 130, 32)),
+    "head-24": _triangle((5, 1), 33, 67, 24),
+    "head-48": _triangle((5, 1), 33, 67, 48),
+    "unshared": _unshared((2, 2), 130, 136, 48),
+    "unshared-float32": _float32_bias(_unshared((1, 2), 70, 132, 24)),
+    "unshared-permuted": _with_key_bias(_permuted(_unshared((2, 3), 67, 67, 24))),
+}
 _small = partial(_call, (2, 4), 6, 6, 16)
 add_record(
     ops.attention,
@@ -191,6 +232,11 @@ add_record(
         },
         thorough={
             **{f"head-{size}": _triangle((3, 1), 33, 67, size) for size in (8, 64, 80, 128, 256, 320)},
+            **MODEL_CALLS,
+            "unshared-nothing-left": partial(_nothing_left, sample=_unshared((3, 1), 4, 152, 16)),
+            "mask-and-key-bias": _call(
+                (5, 2), 20, 70, 40, mask=mask_of(5, 1, 1, 70), bias=lambda m: [m.normal(2, 20, 70), m.normal(70)]
+            ),
             "no-mask": _call((5, 1), 130, 129, 32, bias=(130, 129), scale=0.1),
             "square-causal": _call((2,), 70, 70, 16, causal=True),
             "more-queries-than-keys": _call((2,), 70, 5, 16, causal=True, bias=(2, 70, 5)),
@@ -205,6 +251,7 @@ add_record(
             "batch-65537": _triangle((65537, 1), 3, 20, 16),
             "fused-projection": _fused_projection,
             "many-iterations": _permuted(_triangle((2, 37, 4), 300, 300, 32)),
+            "many-unshared": _unshared((5, 16), 400, 400, 24),
             "long-causal": _call((1, 8), 1000, 1500, 128, kv_heads=2, causal=True),
         },
         invalid={
@@ -221,8 +268,12 @@ add_record(
         benchmarks={
             "4 heads of 32, pair bias and key mask": _pairs,
             "permuted": lambda make, tokens: _permuted(lambda make: _pairs(make, tokens))(make),
-            "heads of 16": partial(_pairs, size=16),
-            "heads of 64": partial(_pairs, size=64),
+            **{f"heads of {size}": partial(_pairs, size=size) for size in (16, 24, 48, 64)},
+            "3/4 of the tokens": lambda make, n: _pairs(make, 3 * n // 4),
+            "few long rows": lambda make, n: _triangle((1, n // 4, 8), 5 * n // 4, 5 * n // 4, 32)(make),
+            "OpenFold's two biases": lambda make, n: _with_key_bias(_permuted(lambda make: _pairs(make, n)))(make),
+            "float32 bias": lambda make, n: _float32_bias(lambda make: _pairs(make, n))(make),
+            "unshared bias": lambda make, n: _unshared((1, 4, 16), 3 * n // 2, 3 * n // 2, 48)(make),
             "causal, no bias": lambda make, n: _call((2, 16), 4 * n, 4 * n, 128, causal=True)(make),
         },
         eager=lambda **arguments: partial(usual, **arguments),

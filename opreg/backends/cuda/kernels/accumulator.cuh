@@ -4,8 +4,8 @@
 // row `first_row() + 8h` of the warpgroup, and column 8j + `first_column()` + e.
 #pragma once
 
-inline int first_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
-inline int first_column() { return threadIdx.x % 4 * 2; }
+inline int first_row(u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + thread % 32 / 4; }
+inline int first_column(u32 thread = threadIdx.x) { return thread % 4 * 2; }
 
 // Reduces over a quad, the four threads that share a row of the accumulator.
 template <class Op> float quad_reduce(float value, Op op) {

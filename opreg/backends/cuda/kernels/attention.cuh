@@ -1,38 +1,15 @@
-// What the Hopper attention kernels share.
+// What the three passes of Hopper attention share: their operands in shared memory and in registers, and the exponential.
 //
 // With heads this small the matmuls are cheap, and the limit is the work on each score: its exponential, a few other
-// instructions, and any load. So the tensor cores apply the mask, the bias arrives in the accumulator's layout
-// (attention_bias.cu), and no running maximum is kept unless a row needs one.
+// instructions, and any load. So the mask is the addend of a multiplication that is needed anyway, a shared bias arrives
+// in the accumulator's layout (attention_bias.cuh), and no running maximum is kept unless a row needs one.
 //
-// Constants: T; D, the head size; RANK and Index.
+// Constants: T; HEAD_SIZE, a multiple of 8; those of attention_bias.cuh.
 #pragma once
+#include "attention_bias.cuh"
+#include "opreg/wgmma_widths.cuh"
 
-constexpr int VEC = 1, BLOCK_M = 128, BLOCK_N = 64;  // a block holds BLOCK_M rows, and takes BLOCK_N columns at a time
-#include "accumulator.cuh"
-#include "tensors.cuh"
-
-// A bias tile of 64 x 64 is four slices of 16 columns, and a slice has one vector for each thread of a warpgroup.
-using BiasVec = Vec<T, 8>;
-constexpr int BIAS_TILE = 64 * BLOCK_N;
-
-// How the bias is divided into tiles, for kernels in which each block of 512 threads moves one tile.
-struct BiasTiling {
-  i64 rows, columns;
-  FastDivmod row_tiles, column_tiles;
-
-  struct Position {
-    Index matrix;
-    int top, left;
-    int row(int i) const { return top + i / 2 % 2 * 8; }
-    int column(int i) const { return left + i / 4 * 8 + i % 2; }
-  };
-  Position position() const {
-    Index matrix = blockIdx.x;
-    const int left = column_tiles.divmod(matrix) * BLOCK_N + threadIdx.x / 128 * 16 + first_column();
-    const int top = row_tiles.divmod(matrix) * 64 + first_row();
-    return {matrix, top, left};
-  }
-};
+constexpr int D = ceil_div(HEAD_SIZE, 16) * 16;  // the channels that the matmuls take. Those past HEAD_SIZE are zeros
 
 // A float for each of 64 columns, ordered so that one load brings a thread's four of every 16.
 struct ColumnValues {
@@ -43,6 +20,13 @@ struct ColumnValues {
   }
   // The value for a thread's accumulator element i, in the columns from `first` on.
   float operator()(int first, int i) const { return vecs[(first / 16 + i / 8) * 4 + threadIdx.x % 4][i % 8 / 4 * 2 + i % 2]; }
+};
+
+// What each of 64 keys adds to its scores: its own bias, if there is one, or -inf where it is masked.
+struct KeyTerms {
+  ColumnValues plain, base2;
+
+  void set(int key, float term) { plain[key] = term, base2[key] = term * LOG2E; }
 };
 
 // What the pass for dq leaves to the pass for dk and dv, for each 64 queries. ROW_MAX and LOG_SUM are the two terms of
@@ -58,8 +42,10 @@ struct QueryStats {
 
 // 64 tokens in shared memory, in wgmma's swizzled layout. It serves matmuls over channels and over tokens.
 struct alignas(1024) Tile {
-  static constexpr int CHUNKS = D / 8;  // 16-byte chunks in a token
+  static constexpr int CHUNKS = D > 32 ? 8 : D / 8;  // 16-byte chunks in a token. The swizzles need a power of two
   uint4 chunks[64 * CHUNKS];
+
+  static bool in_head(int chunk) { return HEAD_SIZE == 8 * CHUNKS || chunk < HEAD_SIZE / 8; }
 
   static int swizzled(int token, int chunk) { return token * CHUNKS + (chunk ^ token * CHUNKS / 8 % CHUNKS); }
 
@@ -74,31 +60,14 @@ struct alignas(1024) Tile {
     constexpr int TOKENS_PER_ACCESS = 32 / CHUNKS;
     const int token = threadIdx.x % 32 / CHUNKS, chunk = threadIdx.x % CHUNKS;
     start += (first + token) * step + chunk * 8;
+    if (!in_head(chunk)) tokens = 0;
     UNROLLED(i, COUNT / TOKENS_PER_ACCESS) {
       const int skipped = i * TOKENS_PER_ACCESS;  // the swizzle repeats every 8 tokens
       uint4* to = &chunks[swizzled(token + skipped % 8, chunk) + (first + skipped / 8 * 8) * CHUNKS];
       cp_async(to, start, token + skipped < tokens - first);
       start += TOKENS_PER_ACCESS * step;
+      asm("" : "+l"(start));  // or each access's offset would take registers, of which the producer has few
     }
-  }
-};
-
-// The mask as one more channel of the keys, holding 0 or -inf. A channel of ones in the queries adds it to the scores.
-struct MaskTile {
-  static constexpr u32 ONE = same_type<T, half> ? 0x3c00 : 0x3f80, MINUS_INFINITY = same_type<T, half> ? 0xfc00 : 0xff80;
-  uint4 keys[64];
-
-  // The queries' channel of ones. A shuffle hides that the words are equal, or they would be copied for each use.
-  struct Ones {
-    u32 words[4];
-    Ones() { UNROLLED(i, 4) words[i] = __shfl_xor_sync(~0u, first_column() ? 0u : ONE, 4 * (i + 1)); }
-  };
-
-  void set(int key, bool kept) { keys[key] = {kept ? 0u : MINUS_INFINITY, 0, 0, 0}; }
-
-  template <int COUNT> void add_to(float (&scores)[COUNT], const Ones& ones, int first_key) const {
-    // Without a swizzle: 128 bytes from 8 keys to the next, and the same bytes for both halves of the 16 channels.
-    wgmma<false>(T{}, scores, ones.words, u64(8) << 32 | (shared_address(this) / 16 + first_key), true);
   }
 };
 
@@ -112,8 +81,10 @@ struct Fragment {
   static u32 offset(int i) {
     return opaque(16 * Tile::swizzled(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * i + threadIdx.x % 32 / 16));
   }
-  void load(const Tile& tile) {
-    UNROLLED(i, D / 16) ldmatrix<false>(reinterpret_cast<u32(&)[4]>(words[4 * i]), reinterpret_cast<const char*>(&tile) + offset(i));
+  Fragment() = default;
+  explicit Fragment(const Tile& tile) {
+    const char* start = reinterpret_cast<const char*>(&tile);
+    UNROLLED(i, D / 16) ldmatrix<false>(reinterpret_cast<u32(&)[4]>(words[4 * i]), start + offset(i));
   }
   void store(Tile& tile) const { UNROLLED(i, D / 16) stmatrix(reinterpret_cast<char*>(&tile) + offset(i), words + 4 * i); }
 
@@ -141,15 +112,11 @@ struct Accumulator {
   }
 };
 
-template <int COUNT> void load_bias(BiasVec (&bias)[COUNT], const T* tile, int first) {
-  UNROLLED(i, COUNT) bias[i] = load<8, true>(tile, (first / 16 + i) * 1024, 1);
-}
-
-// exp(product · scale + bias - row_max) / 2^log_sum. Nearly always every row_max is 0, and `shifted` is false.
-// Otherwise the score is rounded as the fallback rounds it, so that a huge bias absorbs the product here too.
-inline float exp_score(bool shifted, float product, float scale, float bias, float row_max, float log_sum = 0.f) {
-  if (shifted) return fast_exp2(fmaf(fmaf(product, scale, bias) - row_max, LOG2E, -log_sum));
-  return fast_exp2(fmaf(product, scale * LOG2E, fmaf(bias, LOG2E, -log_sum)));
+// exp(score + key_term - row_max) / 2^log_sum. Nearly always every row_max is 0, and `shifted` is false. Otherwise the
+// sum is rounded as the fallback rounds it, so that a huge bias absorbs the product here too. A term of -0 costs nothing.
+inline float exp_score(bool shifted, float score, float key_term, float key_term_base2, float row_max, float log_sum = 0.f) {
+  if (shifted) return fast_exp2(fmaf(score + key_term - row_max, LOG2E, -log_sum));
+  return fast_exp2(fmaf(score, LOG2E, key_term_base2 - log_sum));
 }
 
 // Compiles `body` for each value of a flag, so that its inner loops need no branch.

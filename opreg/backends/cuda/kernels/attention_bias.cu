@@ -1,13 +1,11 @@
-// Copies a bias of any strides into tiles that have the accumulator's layout (accumulator.cuh). Every batch that shares
-// the bias then reads it with 16-byte loads, and needs no bounds checks.
+// Copies a bias of any strides into tiles.
 //
-// Constants: FINITE, to turn NaN and +inf into 0. The backward needs that: under the mask they must not spread, and
-// elsewhere they have already made row_stats NaN.
+// Constants: BACKWARD; those of attention_bias.cuh.
 
-#include "attention.cuh"
+#include "attention_bias.cuh"
 
 struct Args {
-  T* tiles;
+  Bias* tiles;
   float4* sums;  // the backward's copies of the bias's gradient, which this kernel zeroes
   Tensors<1> biases;
   BiasTiling tiling;
@@ -16,7 +14,7 @@ struct Args {
 
 KERNEL(512) attention_bias(const __grid_constant__ Args args) {
   const auto position = args.tiling.position();
-  const T* bias = args.biases.row<OperandType<T, true>>(0, args.biases.coord(position.matrix)).start;
+  const Bias* bias = args.biases.row<OperandType<Bias, true>>(0, args.biases.coord(position.matrix)).start;
   pdl_wait(bias);
   float values[8];
   UNROLLED(i, 8) {
@@ -27,6 +25,6 @@ KERNEL(512) attention_bias(const __grid_constant__ Args args) {
   for (i64 copy = 0; copy < args.copies; ++copy) {
     UNROLLED(i, 2) args.sums[(copy * gridDim.x + blockIdx.x) * (BIAS_TILE / 4) + 512 * i + threadIdx.x] = {};
   }
-  UNROLLED(i, 8) if (FINITE && !(values[i] < infinity())) values[i] = 0.f;
-  store<true>(args.tiles, i64(blockIdx.x) * BIAS_TILE + threadIdx.x * 8, 1, rounded<T>(values));
+  if (BACKWARD) UNROLLED(i, 8) values[i] = without_nan(values[i]);
+  position.in(args.tiles).store(rounded<Bias>(values));
 }

@@ -1,71 +1,77 @@
 // Attention's dk and dv. Here rows are keys. A masked key is computed like any other, and then stored as zeros.
 //
-// Constants: those of attention_pipeline.cuh.
+// Constants: BIAS_GRADIENT, to store each batch's gradient of the key bias, as float32; those of attention_consumer.cuh.
 
-#include "attention_pipeline.cuh"
-
-constexpr int STEP = 32;  // queries whose gradients are in registers at once
+#include "attention_consumer.cuh"
 
 struct KeyGradients {
-  static constexpr bool BY_QUERY = false;
+  static_assert(BATCHES_PER_PAIR == 1);
   static constexpr int ROW_OPERANDS = 2;
   static Operand row_operand(int i) { return i == 0 ? K : V; }
+  using Scratch = Tile;
+  struct Products { float scores[SCORES], d_probs[SCORES]; };
 
-  VecOf<Mask> kept[2];
+  const Consumer& consumer;
+  Scratch& scratch;
+  Key keys[2];
   Fragment k, v;
   Accumulator dk, dv;
+  float d_bias[2];
+  bool any_shifted;
 
-  KeyGradients(const BatchRows& rows) : k(rows.fragment(0)), v(rows.fragment(1)) {
-    UNROLLED(h, 2) kept[h] = rows.args.mask(rows.coord).load({rows.top + first_row() + 8 * h, rows.has(h)});
+  void multiply(const Step& step, Products& products) {
+    if (CONSUMER_PAIRS == 2) wgmma_wait();  // frees the registers of the last step's weights
+    wgmma_fence();
+    k.times(step.slot.tiles[0], step.first, products.scores);
+    v.times(step.slot.tiles[1], step.first, products.d_probs);
   }
 
-  void process_tile(const Stage& stage, const T* bias_tile, float scale, const MaskTile::Ones&) {
-    const bool shifted = __any_sync(~0u, stage.query_stats.any_shifted);
-    UNROLLED(step, BLOCK_N / STEP) {
-      const int first = step * STEP;
-      BiasVec bias[STEP / 16];
-      float scores[STEP / 2], d_probs[STEP / 2];
-      load_bias(bias, bias_tile, first);
-      wgmma_wait();  // there are no registers for two steps at once
-      wgmma_fence();
-      k.times(stage.tiles[0], first, scores);
-      v.times(stage.tiles[1], first, d_probs);
-      wgmma_commit();
-      wgmma_wait();
-      fence_operand(scores), fence_operand(d_probs);
-
-      u32 probabilities[STEP / 4], d_scores[STEP / 4];
-      auto query = [&](int stat, int i) { return stage.query_stats.stats[stat](first, i); };
-      specialize(shifted, [&](bool shifted) {
-        UNROLLED(word, STEP / 4) {
-          float p[2], d[2];
-          UNROLLED(e, 2) {
-            const int i = 2 * word + e;
-            p[e] = exp_score(shifted, scores[i], scale, bias[i / 8][i % 8], query(QueryStats::ROW_MAX, i), query(QueryStats::LOG_SUM, i));
-            d[e] = p[e] * (d_probs[i] - query(QueryStats::DELTA, i));
-          }
-          probabilities[word] = round_pair(T{}, p[0], p[1]), d_scores[word] = round_pair(T{}, d[0], d[1]);
+  template <class Values> void finish(const Step& step, Products& products, const Values& bias) {
+    fence_operand(products.scores), fence_operand(products.d_probs);
+    const QueryStats& queries = step.slot.query_stats;
+    if (step.first == 0) any_shifted = __any_sync(~0u, queries.any_shifted);
+    u32 probabilities[SCORES / 2], d_scores[SCORES / 2];
+    auto query = [&](int stat, int i) { return queries.stats[stat](step.first, i); };
+    specialize(any_shifted, [&](bool shifted) {
+      UNROLLED(word, SCORES / 2) {
+        const float key_bias = keys[word % 2].bias[0];
+        float p[2], d[2];
+        UNROLLED(e, 2) {
+          const int i = 2 * word + e;
+          const float score = fmaf(products.scores[i], consumer.args.scale, bias[i]);
+          const float row_max = query(QueryStats::ROW_MAX, i), log_sum = query(QueryStats::LOG_SUM, i);
+          p[e] = exp_score(shifted, score, key_bias, key_bias * LOG2E, row_max, log_sum);
+          d[e] = p[e] * (products.d_probs[i] - query(QueryStats::DELTA, i));
+          if (BIAS_GRADIENT) d_bias[word % 2] += d[e];
         }
-      });
-      wgmma_fence();
-      dv.add(probabilities, stage.tiles[1], first);
-      dk.add(d_scores, stage.tiles[0], first);
-      wgmma_commit();
-    }
+        probabilities[word] = round_pair(T{}, p[0], p[1]), d_scores[word] = round_pair(T{}, d[0], d[1]);
+      }
+    });
+    wgmma_fence();
+    dv.add(probabilities, step.slot.tiles[1], step.first);
+    dk.add(d_scores, step.slot.tiles[0], step.first);
+    wgmma_commit();
   }
 
-  void epilogue(const BatchRows& rows, Tile& scratch) {
+  void run() {
+    const Args& args = consumer.args;
+    const BatchRows rows = consumer.batch_rows(0);
+    UNROLLED(h, 2) keys[h] = Key(args, rows.coord, {rows.row(h), rows.has(h)});
+    consumer.take_rows(0, [&](int, const Fragment& tokens) { k = tokens; });
+    consumer.take_rows(1, [&](int, const Fragment& tokens) { v = tokens; });
+    consumer.mainloop(*this);
+    auto is_masked = [&](int h) { return keys[h].term() == -infinity(); };
     auto store = [&](Operand operand, Accumulator& sums, float factor) {
       Fragment result = sums.rounded([&](int, float sum) { return sum * factor; });
-      UNROLLED(i, D / 4) if (!kept[i % 2].nonzero(0)) result.words[i] = 0;
+      UNROLLED(i, D / 4) if (is_masked(i % 2)) result.words[i] = 0;
       rows.store(operand, result, scratch);
     };
-    store(FIRST_RESULT, dk, rows.args.scale), store(SECOND_RESULT, dv, 1.f);
+    store(FIRST_RESULT, dk, args.scale), store(SECOND_RESULT, dv, 1.f);
+    if (BIAS_GRADIENT) UNROLLED(h, 2) {
+      const float sum = quad_sum(d_bias[h]);
+      if (rows.has(h) && first_column() == 0) args.matrix<float>(D_BIAS, rows.coord)[rows.row(h)] = is_masked(h) ? 0.f : sum;
+    }
   }
 };
 
-KERNEL(THREADS, 1) attention_key_gradients(const __grid_constant__ Args args) {
-  warp_specialized<KeyGradients, Tile>(args, [](const Iteration& iteration, Tile& scratch) {
-    iteration.mainloop<KeyGradients>(scratch);
-  });
-}
+KERNEL(THREADS, 1) attention_key_gradients(const __grid_constant__ Args args) { warp_specialized<KeyGradients>(args); }

@@ -84,14 +84,19 @@ template <int OUT, int IN> struct Matrix : SwizzledTile<64 * panels(OUT), 2 * IN
     }
   }
   void backward(float (&d_rows)[32 * panels(IN)], const Fragment& grad, int panel, bool accumulate) const {
-    UNROLLED(k, 4) wgmma<true>(T{}, d_rows, grad.words + 4 * k, this->template descriptor<true>(64 * panel + 16 * k, 0), accumulate || k > 0);
+    UNROLLED(k, 4) {
+      const u64 rows = this->template descriptor<true>(64 * panel + 16 * k, 0);
+      wgmma<true>(T{}, d_rows, grad.words + 4 * k, rows, accumulate || k > 0);
+    }
   }
 };
 
 template <int WIDTH> struct Norm {
   ChannelValues<WIDTH> weight, bias;
 
-  template <class Weight, class Bias> void load(const Weight& weights, const Bias& biases) { weight.load(weights), bias.load(biases); }
+  template <class Weight, class Bias> void load(const Weight& weights, const Bias& biases) {
+    weight.load(weights), bias.load(biases);
+  }
 };
 
 // Rounds `value(i)` for the elements of one panel, where i counts through all panels.
@@ -213,7 +218,8 @@ struct LayersOut {
 
 // A kernel's body. `source(tile, item)` gives the Lines of each of a tile's ITEMS panels, and `compute(layers, stream,
 // tile)` takes them from the stream.
-template <class Layers, int ITEMS, class Source, class Compute> void for_tiles(const Inputs& inputs, Source source, Compute compute) {
+template <class Layers, int ITEMS, class Source, class Compute>
+void for_tiles(const Inputs& inputs, Source source, Compute compute) {
   struct Memory {
     Layers layers;
     Panel slots[WARPGROUPS][SLOTS];

@@ -84,7 +84,8 @@ struct Panel : SwizzledTile<64, 128> {
 
   template <bool TRANSPOSED> uint4* matrix_row(int k) {
     const u32 warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
-    return TRANSPOSED ? from(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2, 16 * k, 0) : from(16 * warp + lane % 16, lane / 16, 0, 2 * k);
+    return TRANSPOSED ? from(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2, 16 * k, 0)
+                      : from(16 * warp + lane % 16, lane / 16, 0, 2 * k);
   }
 };
 

@@ -34,7 +34,9 @@ KERNEL(128) triangle_position_sums(const __grid_constant__ Args args) {
     constexpr u32 ONES = 0x3f803f80;
     UNROLLED(p, D_PANELS) UNROLLED(k, 4) mma_sync(T{}, totals[p], slice<4>(d[p].words, 4 * k), ONES, ONES);
     wgmma_fence();
-    UNROLLED(p, D_PANELS) UNROLLED(k, 4) wgmma<false>(T{}, products[p], d[p].words + 4 * k, slot.z[0].descriptor<false>(0, 2 * k), true);
+    UNROLLED(p, D_PANELS) UNROLLED(k, 4) {
+      wgmma<false>(T{}, products[p], d[p].words + 4 * k, slot.z[0].descriptor<false>(0, 2 * k), true);
+    }
     wgmma_commit();
     wgmma_wait();
   }
@@ -45,7 +47,9 @@ KERNEL(128) triangle_position_sums(const __grid_constant__ Args args) {
     UNROLLED(h, 2) {
       const int row = top + 64 * p + first_row() + 8 * h;
       if (row >= HEIGHT) continue;
-      UNROLLED(j, WIDTH / 8) store<true>(partial, row * WIDTH + 8 * j + first_column(), 1, rounded<float>(slice<2>(products[p], 4 * j + 2 * h)));
+      UNROLLED(j, WIDTH / 8) {
+        store<true>(partial, row * WIDTH + 8 * j + first_column(), 1, rounded<float>(slice<2>(products[p], 4 * j + 2 * h)));
+      }
       if (first_column() == 0) partial[HEIGHT * WIDTH + row] = totals[p][2 * h];
     }
   }
