@@ -89,7 +89,7 @@ def main(name, thorough, brief):
     for call in calls:
         kernel = call.op.kernel(backend)
         for target in targets if kernel and isinstance(kernel.body.prepare, Replay) else ():
-            module = import_module(kernel.body.prepare.schedule.__module__)
+            module = import_module(call.op.kernel_modules[backend])
             if hasattr(module, "why_not") and module.why_not(call.problem, GPUS[target]):
                 continue
             for launch in launches(kernel, call, GPUS[target]):

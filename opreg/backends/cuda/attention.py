@@ -156,7 +156,8 @@ class _Passes:
         bias, flip, shape = self.bias, -1 if transposed else 1, (*self.bias.shape[:-2], 1)
         groups = fold(shape, None, [(Layout(shape, bias.stride()[:-1]), 0)])._replace(tensors=(bias,))
         interleaved = groups.sizes[-1] if groups.strides[0][-2] == 1 else 1
-        count, tiling = self._bias_tiling(*self.problem.lengths[::flip], interleaved)
+        rows, columns = self.problem.lengths[::flip]
+        count, tiling = self._bias_tiling(rows, columns, interleaved)
         tiles = TensorSpec((count, BIAS_TILE), bias.dtype)
         constants = self._constants(len(groups.sizes), torch.int64) | {"BACKWARD": self.is_backward}
         row_step, column_step = bias.stride()[-2:][::flip]
