@@ -110,6 +110,14 @@ def test_the_hopper_kernels_take_the_calls_of_models(sample, device):
         assert opreg.ops.attention.explain(**arguments).backend == "cuda"
 
 
+@pytest.mark.parametrize(("sharing", "left_to_triton"), [(1, False), (2, True), (3, True), (4, False)])
+def test_a_bias_that_few_matrices_share_is_left_to_triton(sharing, left_to_triton, device):
+    make, definition = Make(device, torch.bfloat16), opreg.core.catalog.find("attention")
+    arguments = dict(zip("qkv", make.normal(3, sharing, 2, 16, 32)), bias=make.normal(2, 16, 16))
+    problem = definition.check(*definition.positional(**arguments))
+    assert bool(hopper._slower(problem, Gpu(90, 132, 232448))) == left_to_triton
+
+
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_everything_masked_gives_zeros(with_bias, op, backend, device):
     if backend == "cuda" and not with_bias:

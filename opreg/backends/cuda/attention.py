@@ -11,7 +11,7 @@ from opreg.backends.cuda.rows import Tensors, source, unmet
 from opreg.kernels import Gpu, Layout, TensorSpec, TorchCall, ceil_div, ceil_pow2, fold, gcd, is_vectorized, per_call
 from opreg.kernels.cuda import Constant, Launch, OperandType, fast_divmod, register
 from opreg.ops.attention import attention, attention_backward
-from opreg.problems.attention import Attention, AttentionBackward, last_step
+from opreg.problems.attention import FEWEST_SHARING, Attention, AttentionBackward, last_step
 
 
 class Consumers(NamedTuple):
@@ -33,7 +33,6 @@ BLOCK_M, BLOCK_N = 128, 64  # as in attention_bias.cuh
 BIAS_TILE = 64 * 64
 STAGES = 4  # more would take the L1 that holds the bias
 MAX_WAVES = 4
-MOST_IDLE = 0.05  # the share of the SMs that may stay idle so that each block keeps to one row tile
 QUERY_STATS_BYTES = 784  # of the struct `QueryStats`
 
 
@@ -73,6 +72,14 @@ def why_not(problem: Attention, gpu: Gpu) -> str | None:
     return unmet(needs)
 
 
+def _slower(problem: Attention, gpu: Gpu) -> str | None:
+    """Too few matrices cannot repay the copy of their bias, and only an unshared bias can do without one."""
+    bias = problem.biases[_pair_bias(problem) or 0]
+    if problem.is_shared(bias) or prod(bias.shape[:-2]) == prod(problem.q.shape[:-2]):
+        return None
+    return f"the bias is shared by fewer than {FEWEST_SHARING} matrices"
+
+
 def _misaligned(*heads: Tensor) -> str | None:
     for x in heads:
         if x.data_ptr() % 16:
@@ -97,13 +104,6 @@ def best_splits(blocks: int, iterations: int, sms: int) -> int:
     choices = [max(1, min(waves * sms // blocks, iterations)) for waves in range(1, MAX_WAVES + 1)]
     # Starting a block costs about one iteration.
     return min(choices, key=lambda splits: ceil_div(blocks * splits, sms) * (ceil_div(iterations, splits) + 1))
-
-
-@per_call
-def persistent_blocks(items: int, row_tiles: int, sms: int) -> int:
-    """With a multiple of `row_tiles`, all of a block's items have the same rows, whose bias stays in its L1."""
-    idle = sms % row_tiles
-    return min(items, sms - idle if idle <= MOST_IDLE * sms else sms)
 
 
 def _sum_batches(terms: Tensor, total: Tensor) -> None:
@@ -211,7 +211,7 @@ class _Passes:
         }
         row_tiles, items_per_group = self.row_tiles[not by_query], self._items_per_group(name)
         items = self.groups * items_per_group * row_tiles
-        blocks, interleaved = persistent_blocks(items, row_tiles, self.gpu.multiprocessors), 1
+        blocks, interleaved = min(items, self.gpu.multiprocessors), 1
         if sums and torch.are_deterministic_algorithms_enabled():  # a block for each row tile of each copy
             blocks, interleaved = sums.shape[0] * self.groups * row_tiles, self.groups
         arguments = {
@@ -252,5 +252,5 @@ def schedule(problem: Attention, gpu: Gpu) -> Sequence[Launch | TorchCall]:
     ]
 
 
-register([attention], schedule, declines=why_not, supports=_supports_forward)
-register([attention_backward], schedule, declines=why_not, supports=_supports_backward)
+register([attention], schedule, declines=why_not, slower=_slower, supports=_supports_forward)
+register([attention_backward], schedule, declines=why_not, slower=_slower, supports=_supports_backward)
