@@ -71,8 +71,11 @@ def contenders(subject):
 
         kernels = {"update": cue.triangle_multiplicative_update}
         if subject == "block":
-            # It fails under torch.compile on strided heads.
-            kernels["triangle_attention"] = lambda *args: cue.triangle_attention(*[x.contiguous() for x in args])
+
+            def attention(q, k, v, bias, mask):  # under torch.compile it needs contiguous heads and a float32 bias
+                return cue.triangle_attention(*[x.contiguous() for x in (q, k, v, bias.float(), mask)])
+
+            kernels["triangle_attention"] = attention
             found["cueq+compile"] = torch.compile(partial(plain, **kernels), dynamic=False)
         found["cuequivariance"] = partial(plain, **kernels)
     return found
