@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from opreg.backends.cuda.rows import Vector, column_sums, optional, source, type_name, unmet
-from opreg.backends.torch.triangle_steps import Planes, Steps
 from opreg.kernels import Gpu, TensorSpec, ceil_div
 from opreg.kernels.cuda import Constant, Launch, fast_divmod, register
 from opreg.ops.triangle import triangle_backward, triangle_multiplicative_update
+from opreg.ops.triangle_steps import Planes, Steps
 from opreg.problems.triangle import PARAMETERS, Triangle
 
 BLOCK_M, PANEL_BYTES = 64, 8192  # as in triangle_panels.cuh

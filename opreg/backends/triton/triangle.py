@@ -8,7 +8,6 @@ from torch import Tensor
 from triton import JITFunction
 from triton.language import constexpr
 
-from opreg.backends.torch.triangle_steps import Planes, Steps
 from opreg.backends.triton.common import FLOAT32_PRECISION
 from opreg.backends.triton.matmul import input_precision
 from opreg.backends.triton.triangle_backward import project_in_backward, project_out_backward
@@ -18,6 +17,7 @@ from opreg.backends.triton.triangle_tiles import Sizes
 from opreg.kernels import Gpu, TensorSpec, TorchCall, ceil_div, ceil_pow2
 from opreg.kernels.triton import Launch, register
 from opreg.ops.triangle import triangle_backward, triangle_multiplicative_update
+from opreg.ops.triangle_steps import Planes, Steps
 from opreg.problems.triangle import Triangle
 
 MAX_WIDTH = 256  # a tile holds whole rows, of x and of the sums

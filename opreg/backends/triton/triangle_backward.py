@@ -1,6 +1,6 @@
 """The backward of `project_out` and of `project_in`. A program takes one tile, and loops over the matrices' rows.
 
-torch/triangle_steps.py says what each leaves in `work`.
+ops/triangle_steps.py says what each leaves in `work`.
 """
 
 import triton

@@ -1,6 +1,6 @@
 """The gradients of a layer norm's parameters, and of those of the linear layers that read its result.
 
-They come from the two sums over the positions, G and t, that torch/triangle_steps.py describes.
+They come from the two sums over the positions, G and t, that ops/triangle_steps.py describes.
 """
 
 import triton

@@ -1,4 +1,4 @@
-// What the triangle update's projections share. torch/triangle_steps.py has the order of the kernels.
+// What the triangle update's projections share. ops/triangle_steps.py has the order of the kernels.
 //
 // A block keeps its layers in shared memory. Its WARPGROUPS work on tiles of their own and never wait for one another,
 // so that one's products overlap another's gates. A tile's positions are the rows of its fragments and accumulators.

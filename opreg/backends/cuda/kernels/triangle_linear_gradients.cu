@@ -1,5 +1,5 @@
 // The gradients of a layer norm's parameters, and of those of up to three linear layers that read its result. They come
-// from the sums G and t that torch/triangle_steps.py describes, which have the layers' rows one after another.
+// from the sums G and t that ops/triangle_steps.py describes, which have the layers' rows one after another.
 //
 // Constants: WIDTH; the operand types in `Args`.
 

@@ -1,4 +1,4 @@
-// One split's part of the sums over the positions that torch/triangle_steps.py describes: G, HEIGHT x WIDTH, and then t.
+// One split's part of the sums over the positions that ops/triangle_steps.py describes: G, HEIGHT x WIDTH, and then t.
 //
 // A block takes ROWS channels of d. Neighbouring blocks share their tiles of z in the L2, and the splits take tiles in
 // turn, to read neighbouring memory.

@@ -1,4 +1,4 @@
-// The backward of triangle_project_in.cu: dx, and what torch/triangle_steps.py says of `work`. The gradients of a and b
+// The backward of triangle_project_in.cu: dx, and what ops/triangle_steps.py says of `work`. The gradients of a and b
 // come in `work` from channel C on, and each panel of them is read before it is overwritten.
 //
 // Constants: FOR_X and FOR_PARAMETERS, which say what gradients are wanted; those of triangle.cuh.

@@ -1,4 +1,4 @@
-// The backward of triangle_project_out.cu: the gradient of the sums, and what torch/triangle_steps.py says of `work`.
+// The backward of triangle_project_out.cu: the gradient of the sums, and what ops/triangle_steps.py says of `work`.
 //
 // Constants: FOR_PARAMETERS; those of triangle.cuh.
 
