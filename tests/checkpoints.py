@@ -19,6 +19,7 @@ def load(folder, device, dtype=torch.float32, **options):
 
 def write_finegrained(folder, family="llama", **options):
     pytest.importorskip("accelerate")
+    pytest.importorskip("transformers.integrations.finegrained_fp8")  # in old releases it needs Triton
     build(family, "cpu", **SIZES | options).save_pretrained(folder / "dense")
     config = transformers.FineGrainedFP8Config(weight_block_size=(32, 32))
     load(folder / "dense", "cpu", quantization_config=config).save_pretrained(folder)

@@ -61,6 +61,12 @@ def share_the_gpu():
 
 
 @pytest.fixture
+def recent_transformers():
+    """For tests of routed attention, experts and `generate`, and of families that older releases lack."""
+    pytest.importorskip("transformers", minversion="5.17")
+
+
+@pytest.fixture
 def device():
     return opreg.get_accelerator().device
 
@@ -121,7 +127,7 @@ def set_variable(monkeypatch):
 
 
 @pytest.fixture
-def said(device, monkeypatch, caplog):
+def said(device, monkeypatch, caplog, recent_transformers):
     """Gives what `generate` has logged since the last call. Caches grow every five steps, and a CPU has graphs too."""
     import frozen_graph
 

@@ -58,7 +58,7 @@ def routed(weights, indices):
 
 def transformers_experts(*names):
     """The real module of each family, by the family's folder and the start of its classes' names."""
-    transformers, modules = pytest.importorskip("transformers"), []
+    transformers, modules = pytest.importorskip("transformers", minversion="5.17"), []
     for family, prefix in names:
         config = getattr(transformers, f"{prefix}Config")(hidden_size=16, experts_implementation="eager")
         config.intermediate_size = config.moe_intermediate_size = 8

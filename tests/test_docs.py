@@ -17,8 +17,7 @@ def test_the_references_are_up_to_date():
     assert generator["support"]() in PAGES[0].read_text(encoding="utf-8"), "copy the table that it prints"
 
 
-def test_the_table_of_families_is_up_to_date():
-    pytest.importorskip("transformers")
+def test_the_table_of_families_is_up_to_date(recent_transformers):
     generator = runpy.run_path(str(ROOT / "docs" / "families.py"))
     rows = generator["PAGE"].read_text(encoding="utf-8").splitlines()
     for family, name in {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "bert": "BertForMaskedLM"}.items():

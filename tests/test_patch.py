@@ -108,7 +108,9 @@ def ops_run(function, *args, **kwargs):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_keeps_its_results(family, ids):
+def test_a_family_keeps_its_results(family, ids, request):
+    if MOE & FAMILIES[family][1]:
+        request.getfixturevalue("recent_transformers")
     model, stock = build(family), build(family)
     report = opreg.patch(model)
     assert set(report.swapped.values()) == ops_run(step, model, ids) == FAMILIES[family][1] | {"cross_entropy"}

@@ -63,6 +63,7 @@ def test_what_is_one_kernel_or_has_no_head_is_left_alone():
     assert report.swapped == {} and set(report.left) == {"", "0", "1"}
 
 
+@pytest.mark.usefixtures("recent_transformers")
 def test_a_scale_that_starts_at_one_is_trained(device):
     stock, ids = build_tiny("inkling_text").to(device), make_ids(device)
     for name, parameter in stock.named_parameters():
@@ -90,6 +91,7 @@ def test_a_setting_decides_which_rotary_function_is_called(interleave, device):
         assert_same(step(model, ids), step(stock, ids))
 
 
+@pytest.mark.usefixtures("recent_transformers")
 def test_an_inner_model_that_gets_no_labels_is_left(device):
     config = transformers.Llama4Config(**tiny_options(transformers.Llama4Config()))
     model = transformers.Llama4ForConditionalGeneration(config).to(device)

@@ -19,6 +19,7 @@ import opreg
 from opreg.dispatch.hooks import watch
 from opreg.patching import masks, routing
 
+pytestmark = pytest.mark.usefixtures("recent_transformers")
 PACKED, PAGED = "packed_attention", "paged_attention"
 # Every model has the same heads, so that a GPU compiles few kernels.
 MODELS = {

@@ -17,6 +17,7 @@ from opreg.dispatch.hooks import watch
 from opreg.patching import decode_ops
 from opreg.testing.ranks import WORLD, run_on_ranks
 
+pytestmark = pytest.mark.usefixtures("recent_transformers")
 EIGHT = {"num_experts_per_tok": 2, "num_local_experts": 8, "num_hidden_layers": 1}
 LATENT = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
 MIXTURES = {

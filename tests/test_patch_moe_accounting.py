@@ -17,6 +17,7 @@ import opreg
 from opreg.patching.classes import stock_class
 from opreg.patching.moe import interface
 
+pytestmark = pytest.mark.usefixtures("recent_transformers")
 ROUTE, EXPERTS = {"moe_route"}, {"moe_experts"}
 
 

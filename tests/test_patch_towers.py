@@ -12,6 +12,7 @@ from test_patch_families import assert_close
 import opreg
 from opreg.patching import norms
 
+pytestmark = pytest.mark.usefixtures("recent_transformers")
 architectures = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/architectures.py"))
 TINY, build, batch, loss_of = (architectures[name] for name in ("TINY", "build", "batch", "loss_of"))
 BEATS_TORCH = norms._beats_torch

@@ -131,6 +131,7 @@ def test_save_pretrained_loads_into_an_empty_model(format, is_tied, shard, devic
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])  # transformers would rename the last two's keys
+@pytest.mark.usefixtures("recent_transformers")
 def test_a_saved_folder_opens_with_load_quantized_and_never_as_a_dense_model(family, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     dense, ids = build_tiny(family).eval(), make_ids("cpu")

@@ -23,8 +23,7 @@ SAMPLES = {**record_of("moe_route").quick, **record_of("moe_route").thorough}
 
 
 @pytest.mark.parametrize("family", ROUTERS)
-def test_routes_as_transformers_does(family, device):
-    pytest.importorskip("transformers")
+def test_routes_as_transformers_does(family, device, recent_transformers):
     name, experts, top_k, options = ROUTERS[family]
     config = SimpleNamespace(
         hidden_size=16, num_experts=experts, num_local_experts=experts, num_experts_per_tok=top_k,
