@@ -21,26 +21,29 @@ KERNEL(THREADS, BLOCKS_PER_SM) logprobs_forward(const __grid_constant__ Args arg
   const bool has_label = u64(label - slice.first_class) < u64(slice.width);
   const auto target = slice.logits.load_one({label - slice.first_class, has_label && threadIdx.x == 0});
 
-  float scores[VECS_PER_THREAD][VEC], own_max = Max::IDENTITY;
-  threads.each([&](int u, Column at) {
-    UNROLLED(i, VEC) scores[u][i] = fminf(chunk.scaling.score(slice.vecs[u][i]), infinity());  // NaN is the largest, as in torch
-    if (at.index + VEC > slice.width) UNROLLED(i, VEC) if (at.index + i >= slice.width) scores[u][i] = -infinity();
-    UNROLLED(i, VEC) own_max = fmaxf(own_max, scores[u][i]);
-  });
-  float row_max[1] = {own_max}, from_end[1] = {};  // argmax, counted back from the slice's end so that the first wins
+  // A thread's element i is `offset(i)` columns past its first.
+  constexpr int COUNT = VECS_PER_THREAD * VEC;
+  auto offset = [](int i) { return i / VEC * RowThreads::SPAN + i % VEC; };
+  const int first = threads.index_in_row() * VEC;
+  float scores[COUNT], own_max = Max::IDENTITY;
+  // NaN is the largest, as in torch.
+  UNROLLED(i, COUNT) scores[i] = fminf(chunk.scaling.score(slice.vecs[i / VEC][i % VEC]), infinity());
+  if (slice.width < SLICE) UNROLLED(i, COUNT) if (offset(i) >= slice.width - first) scores[i] = -infinity();
+  UNROLLED(i, COUNT) own_max = fmaxf(own_max, scores[i]);
+  float row_max[1] = {own_max};
   threads.reduce(row_max, Max{});
-  auto each_largest = [&](auto body) {
-    if (own_max == row_max[0]) threads.each([&](int u, Column at) {
-      UNROLLED(i, VEC) if (scores[u][i] == row_max[0]) body(scores[u][i], float(SLICE - int(at.index) - i));
-    });
-  };
-  each_largest([&](float&, float place) { from_end[0] = fmaxf(from_end[0], place); });
+
+  // argmax is counted back from the slice's end, so that the first wins.
+  int own_offset = SLICE - first;
+  if (own_max == row_max[0]) UNROLLED(i, COUNT) if (scores[COUNT - 1 - i] == own_max) own_offset = offset(COUNT - 1 - i);
+  const float own_from_end = SLICE - first - own_offset;
+  float from_end[1] = {own_from_end};
   threads.reduce(from_end, Max{});
-  each_largest([&](float& score, float place) { score = place == from_end[0] ? -infinity() : score; });
+  if (own_from_end == from_end[0]) UNROLLED(i, COUNT) if (offset(i) == own_offset) scores[i] = -infinity();
 
   float sums[2] = {};  // of the terms, and of each term times its gap
-  UNROLLED(u, VECS_PER_THREAD) UNROLLED(i, VEC) {
-    const float gap = fmaxf(scores[u][i] - row_max[0], VANISHING), term = fast_exp2(gap * LOG2E);
+  UNROLLED(i, COUNT) {
+    const float gap = fmaxf(scores[i] - row_max[0], VANISHING), term = fast_exp2(gap * LOG2E);
     sums[0] += term, sums[1] = fmaf(term, gap, sums[1]);
   }
   threads.reduce(sums);
