@@ -123,7 +123,7 @@ class Launches:
             histograms=TensorSpec((blocks, problem.expert_count), torch.int32) if is_split else None,
             mapped=(_mapped(problem.gate_up), _mapped(problem.down), _mapped(workspace)), block_pairs=block_pairs,
         )  # fmt: skip
-        limits = dict(MAX_EXPERTS=MAX_EXPERTS, TILE_PAIRS=TILE_ROWS)
+        limits = dict(MAX_EXPERTS=MAX_EXPERTS, TILE_ROWS=TILE_ROWS)
         passes = (True, False) if is_split else (False,)
         return [self._launch("experts_sort", blocks, SORT_THREADS, arguments, COUNTING=c, **limits) for c in passes]
 

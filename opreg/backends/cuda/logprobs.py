@@ -8,6 +8,7 @@ from opreg.kernels import WIDEST_ACCESS, Gpu
 from opreg.kernels.cuda import Launch, fast_divmod, register
 from opreg.ops.logprobs import register_chunks, slice_gradients, slice_stats
 from opreg.problems.logprobs import SLICE, Chunk
+from opreg.problems.loss import VANISHING
 
 THREADS, BLOCKS_PER_SM = 128, 8
 
@@ -15,7 +16,8 @@ THREADS, BLOCKS_PER_SM = 128, 8
 def _launch(kernel: str, chunk: Chunk, **arguments: object) -> list[Launch]:
     (tokens, pitch), vec = chunk.logits.shape, WIDEST_ACCESS // chunk.logits.element_size()
     tiling = RowTiling(vec, SLICE // (vec * THREADS), THREADS, cluster=1, rows_per_block=1, streamed=False)
-    constants = dict(T=chunk.logits.dtype, RANK=1, VEC=vec, Index=torch.int64, **scaling_constants(chunk.options))
+    constants = scaling_constants(chunk.options)
+    constants |= dict(T=chunk.logits.dtype, RANK=1, VEC=vec, Index=torch.int64, VANISHING=VANISHING)
     fields = dict(
         logits=chunk.logits, labels=chunk.labels, tokens=tokens, width=chunk.width, pitch=pitch,
         first_class=chunk.first_class, slices=fast_divmod(chunk.slices), scaling=chunk.options.scaling(),

@@ -7,6 +7,7 @@
 //
 // Constants: T; TOP_K; Index and Weight, the types of `experts` and `weights`.
 #pragma once
+#include "vectors.cuh"
 
 constexpr int NO_EXPERT = -1;
 
@@ -16,8 +17,7 @@ struct Routing {
   i64 experts_strides[2], weights_strides[2], pairs, expert_count;
 
   int expert(u32 pair, bool exists = true) const {
-    const auto [words] = load<1, true>(experts, offset(pair, experts_strides), 1, exists);
-    const i64 index = Index(u64(words[sizeof(Index) / 8]) << 32 | words[0]);
+    const i64 index = Vector<OperandType<Index, true>>{experts, 1}.index(offset(pair, experts_strides), exists);
     return exists && u64(index) < expert_count ? index : NO_EXPERT;
   }
   float weight(u32 pair, bool exists = true) const { return load<1, true>(weights, offset(pair, weights_strides), 1, exists)[0]; }

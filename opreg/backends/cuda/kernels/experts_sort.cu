@@ -3,7 +3,7 @@
 // It is a counting sort, and stable, so that the sums over an expert's pairs repeat. Each warp has a run of pairs. With
 // several blocks the kernel runs twice: a COUNTING pass first leaves each block's histogram in global memory.
 //
-// Constants: COUNTING; THREADS; MAX_EXPERTS; TILE_PAIRS, the most in a tile; those of experts.cuh.
+// Constants: COUNTING; THREADS; MAX_EXPERTS; TILE_ROWS, the most pairs in a tile; those of experts.cuh.
 
 #include "experts.cuh"
 #include "mapped_tensor.cuh"
@@ -68,7 +68,7 @@ KERNEL(THREADS) experts_sort(const __grid_constant__ Args args) {
         count += theirs, earlier += block < blockIdx.x ? theirs : 0;
       }
     }
-    const int tiles = ceil_div(count, TILE_PAIRS);
+    const int tiles = ceil_div(count, TILE_ROWS);
     const u64 before = exclusive_scan(u64(tiles) << 32 | count, running);
     if (e >= experts) continue;
     int place = int(before) + earlier;

@@ -1,12 +1,11 @@
 // What the kernels of token_logprobs share. A block holds one token's logits for one slice of a chunk's classes.
 //
-// Constants: T, the logits' type; and those of scaling.cuh and row_threads.cuh.
+// Constants: T, the logits' type; VANISHING, from problems/loss.py; and those of scaling.cuh and row_threads.cuh.
 #pragma once
 #include "row_threads.cuh"
 #include "scaling.cuh"
 
 constexpr int SLICE = VECS_PER_THREAD * RowThreads::SPAN;
-constexpr float VANISHING = -1000.f;  // its exponential is 0, and unlike -inf it can be multiplied by that
 enum { LOGPROB, ENTROPY, LOG_SUM, ROW_MAX };  // the order of the stats, and of the gradients of the first three
 
 struct Chunk {

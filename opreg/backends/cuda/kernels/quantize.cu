@@ -27,15 +27,6 @@ template <class T> float amax_of(const Vec<T, VEC> (&values)[VECS_PER_THREAD]) {
   return MaxMagnitude{}(largest[0], largest[sizeof(T) == 2]);
 }
 
-template <class S> float load_one(const Row<S>& from, bool in_bounds) {
-  if constexpr (S::present) return from.load_one({0, in_bounds})[0];
-  else return 0.f;
-}
-
-template <class S> void store_one(const Row<S>& to, float value, bool in_bounds) {
-  if constexpr (S::present) store<true>(to.start, 0, 1, Vec<float, 1>{__float_as_uint(value)}, in_bounds);
-}
-
 KERNEL(THREADS, BLOCKS_PER_SM) quantize(const __grid_constant__ Args args) {
   const auto& tiles = args.tiles;
   const i64 tile = i64(blockIdx.x) * ROWS_PER_BLOCK + threadIdx.y;
@@ -69,7 +60,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) quantize(const __grid_constant__ Args args) {
   each([&](int u, int down, int across, bool in_bounds) {
     values[u] = load<VEC, X::vectorized>(x.start + down * args.x_pitch, across, x.step, in_bounds);
   });
-  float scale = load_one(given, exists);
+  float scale = given.load_one({0, exists})[0];
 
   const float own_amax = amax_of(values);
   float amax[] = {own_amax};
@@ -77,8 +68,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) quantize(const __grid_constant__ Args args) {
   if constexpr (Amax::present || (Scale::present && SCALE_SHOWS_NAN)) threads.reduce(amax, MaxMagnitude{});
   if constexpr (!Given::present) scale = scale_for(amax[0]);
   // If a block has several tiles and one pass, they all store the same scale.
-  store_one(scales, SCALE_SHOWS_NAN ? nan_unless_finite(amax[0], scale) : scale, exists && threadIdx.x == 0);
-  store_one(amaxes, amax[0], exists && threadIdx.x == 0);
+  const Column of_tile = {0, exists && threadIdx.x == 0};
+  scales.store_one(of_tile, SCALE_SHOWS_NAN ? nan_unless_finite(amax[0], scale) : scale);
+  amaxes.store_one(of_tile, amax[0]);
 
   if constexpr (Q::present) {
     auto encode_all = [&](auto quotient) {

@@ -16,17 +16,18 @@ template <class S> struct Row {
   T* start;
   i64 step;
 
-  Vec<T, VEC> load(Column column) const {
-    if constexpr (S::present) return ::load<VEC, S::vectorized>(start, column.index, step, column.in_bounds);
+  template <int N = VEC> Vec<T, N> load(Column column) const {
+    if constexpr (S::present) return ::load<N, S::vectorized>(start, column.index, step, column.in_bounds);
     else return {};
   }
-  Vec<T, 1> load_one(Column column) const { return ::load<1, S::vectorized>(start, column.index, step, column.in_bounds); }
-  template <class U> void store(Column column, const Vec<U, VEC>& vec) const {
+  Vec<T, 1> load_one(Column column) const { return load<1>(column); }
+  template <class U, int N> void store(Column column, const Vec<U, N>& vec) const {
     if constexpr (S::present) ::store<S::vectorized>(start, column.index, step, vec, column.in_bounds);
   }
-  void store(Column column, const float (&values)[VEC]) const {
+  template <int N> void store(Column column, const float (&values)[N]) const {
     if constexpr (S::present) store(column, rounded<T>(values));
   }
+  void store_one(Column column, float value) const { store<1>(column, {value}); }
 };
 
 template <class... S> void pdl_wait_rows(const Row<S>&... rows) { pdl_wait((S::present ? rows.start : nullptr)...); }
