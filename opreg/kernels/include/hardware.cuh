@@ -61,7 +61,7 @@ FP8_CONVERSIONS(float8_e4m3, "e4m3x2")
 FP8_CONVERSIONS(float8_e5m2, "e5m2x2")
 #undef FP8_CONVERSIONS
 
-// a · b + c on a type's bits, rounded once. A half type uses one half of each word: the high one for bfloat16.
+// a · b + c on a type's bits, rounded once. A word of a half type is a pair.
 inline u32 fma_bits(half, u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -72,7 +72,10 @@ inline u32 fma_bits(bfloat16, u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 #else
-  return round_pair(bfloat16{}, 0.f, fmaf(__uint_as_float(a), __uint_as_float(b), __uint_as_float(c)));
+  auto of_high = [](u32 a, u32 b, u32 c) {
+    return fmaf(__uint_as_float(a & 0xffff0000u), __uint_as_float(b & 0xffff0000u), __uint_as_float(c & 0xffff0000u));
+  };
+  return round_pair(bfloat16{}, of_high(a << 16, b << 16, c << 16), of_high(a, b, c));
 #endif
 }
 

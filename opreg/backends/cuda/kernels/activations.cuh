@@ -73,27 +73,40 @@ struct GeluTanh {
   }
 };
 
-// A value of T. A sum or product of two takes one instruction, where a trip through float32 would take three.
-struct Rounded {
-  u32 word;  // a bfloat16 is in the high half, where it is a float too
-
-  Rounded(float value) : word(same_type<T, half> ? round_pair(half{}, value, 0.f) : __float_as_uint(round_to<T>(value))) {}
-  float to_float() const { return same_type<T, half> ? half_to_float(word) : __uint_as_float(word); }
+// N values of T. In half precision one instruction adds or multiplies a pair of them, and rounds as a trip through float32 would.
+template <int N> struct Rounded : Vec<T, N> {
+  // `function` of each value, in float32.
+  template <class Function> Rounded map(Function function) const {
+    float results[N];
+    UNROLLED(i, N) results[i] = function((*this)[i]);
+    return {rounded<T>(results)};
+  }
+  Rounded filled(float value) const { return map([=](float) { return value; }); }
   Rounded fma(Rounded factor, Rounded term) const {
-    term.word = fma_bits(T{}, word, factor.word, term.word);
+    UNROLLED(w, sizeof(term) / 4) term.words[w] = fma_bits(T{}, this->words[w], factor.words[w], term.words[w]);
     return term;
   }
-  Rounded operator*(Rounded other) const { return fma(other, -0.f); }
-  Rounded operator+(Rounded other) const { return fma(1.f, other); }
+  Rounded operator*(Rounded other) const { return fma(other, filled(-0.f)); }
+  Rounded operator+(Rounded other) const { return fma(filled(1.f), other); }
+  Rounded operator*(float factor) const { return map([=](float value) { return value * factor; }); }
 };
 
-// transformers' two forms of tanh GELU, which round after every step. Halving is exact, so it may move between factors.
-template <class Inner> struct Stepwise : GeluTanh {
-  static float value(float x) { return x * Rounded(tanhf(Inner::inner(x, x).to_float())).fma(0.5f, 0.5f).to_float(); }
+// transformers' two forms of tanh GELU, which round after every step. Their values come from `stepwise_gelu`.
+struct GeluNew : GeluTanh {
+  template <class V> static V inner(V x) { return (x + x * x * x * C) * K; }
 };
-struct GeluNew : Stepwise<GeluNew> {
-  static Rounded inner(float, Rounded x) { return K * (x + C * (x * x * x).to_float()).to_float(); }
+struct GeluFast : GeluTanh {
+  template <class V> static V inner(V x) { return x * K * (x * C * x + x.filled(1.f)); }
 };
-struct GeluFast : Stepwise<GeluFast> {
-  static Rounded inner(float wide, Rounded x) { return Rounded(K * wide) * (Rounded(C * wide) * x + 1.f); }
-};
+
+// A tanh whose sum with 1 rounds as `tanhf`'s does. The short form takes a third of the instructions. It agrees on every
+// bfloat16 even with the largest errors that PTX allows ex2 and rcp, but ten float16 values are too near a tie for that.
+inline float stepwise_tanh(float x) {
+  return same_type<T, bfloat16> ? fmaf(fast_reciprocal(1.f + fast_exp2(x * (2 * LOG2E))), -2.f, 1.f) : tanhf(x);
+}
+
+// Halving is exact, so it may move between factors.
+template <class Form, class U, int N> Vec<U, N> stepwise_gelu(Vec<U, N> vec) {
+  const Rounded<N> x = {vec}, one_half = x.filled(0.5f);
+  return x * Form::inner(x).map(stepwise_tanh).fma(one_half, one_half);
+}

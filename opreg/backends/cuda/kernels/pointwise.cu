@@ -50,6 +50,9 @@ struct DropoutAddBackward {
   }
 };
 
+// These work on whole vectors, so that their steps take two elements at a time. They have no bias.
+constexpr bool STEPWISE = same_type<Formula, Activated> && (same_type<Activation, GeluNew> || same_type<Activation, GeluFast>);
+
 struct Args {
   float* partials;  // [splits, SUMS, width]
   Tensors<8> tensors;
@@ -85,6 +88,10 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
       in[u] = {a.load(at), b.load(at), c.load(at), d.load(at), e.load(at)};
     }
     UNROLLED(u, VECS_PER_THREAD) {
+      if constexpr (STEPWISE) {
+        out0.store(column(u), stepwise_gelu<Activation>(in[u].a));
+        continue;
+      }
       float results[3][VEC];
       UNROLLED(i, VEC) {
         const Results result = Formula::apply(in[u].a[i], in[u].b[i], in[u].c[i], in[u].d[i], in[u].e[i], args.scale);
