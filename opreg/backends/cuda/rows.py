@@ -140,11 +140,12 @@ def column_sums(partials: TensorSpec, first: TensorSpec | None, second: TensorSp
     splits, columns = partials.shape
     threads_y = min(ceil_pow2(ceil_div(splits, COLUMN_SUMS_UNROLL // 2)), 32)
     threads_x = max(32, 256 // threads_y)
-    types = {"First": optional(first), "Second": optional(second)}
+    constants: dict[str, Constant] = {"First": optional(first), "Second": optional(second)}
+    constants |= {"THREADS_X": threads_x, "THREADS_Y": threads_y, "UNROLL": COLUMN_SUMS_UNROLL}
     arguments: dict[str, object] = {"partials": partials, "first": first, "second": second}
     arguments |= {"splits": splits, "first_width": prod(first.shape) if first else 0, "columns": columns}
     blocks, threads = ceil_div(columns, threads_x), (threads_x, threads_y)
-    return Launch(source("column_sums"), {**types, "UNROLL": COLUMN_SUMS_UNROLL}, blocks, threads, arguments, pdl=True)
+    return Launch(source("column_sums"), constants, blocks, threads, arguments, pdl=True)
 
 
 def optional(x: Tensor | TensorSpec | None) -> OperandType:

@@ -38,9 +38,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
     VecOf<X> xs[VECS_PER_THREAD];
     VecOf<Weight> weights[VECS_PER_THREAD];
     auto load = [&] {
-      threads.each([&](int u, Column at) {
-        xs[u] = x.load(at), grads[u] = grad.load(at), weights[u] = weight.load(at), grad_sums[u] = grad_sum.load(at);
-      });
+      threads.each([&](int u, Column at) { xs[u] = x.load(at), grads[u] = grad.load(at), grad_sums[u] = grad_sum.load(at); });
+      threads.each([&](int u, Column at) { weights[u] = weight.load(at); });
     };
     auto scaled = [&](int u, int i) { return grads[u][i] * factor(weights[u][i], args.weight_offset); };
     const auto first_vec = x.load({0, row >= 0 && CENTERED && MEAN_FROM_FIRST_VEC});
@@ -72,12 +71,13 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
 
     threads.pass(load, [&](int u, Column at) {
       float results[VEC];
+      weight_sums.reload(u, at, top == first_row), bias_sums.reload(u, at, top == first_row);
       UNROLLED(i, VEC) {
         const float normed = normalize(deviation_of(xs[u][i], mean, at));
         results[i] = fmaf(fmaf(-normed, projection, scaled(u, i) - g_mean), rstd, grad_sums[u][i]);
-        weight_sums.add(u, at, i, grads[u][i] * normed, top == first_row);
-        bias_sums.add(u, at, i, grads[u][i], top == first_row);
+        weight_sums.add(u, i, grads[u][i], normed), bias_sums.add(u, i, grads[u][i]);
       }
+      weight_sums.write_back(u, at), bias_sums.write_back(u, at);
       tensors.row<Dx>(4, coord).store(at, results);
       tensors.row<DResidual>(5, coord).store(at, results);
     });

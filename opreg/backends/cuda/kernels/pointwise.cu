@@ -111,7 +111,7 @@ KERNEL(THREADS) pointwise(const __grid_constant__ Args args) {
       sum_over_y<THREADS>(sums[k], [&](int offset, float sum) {
         const i64 at = start + offset;
         if (at < tensors.width) args.partials[(split * SUMS + k) * tensors.width + at] = sum;
-      });
+      }, {THREADS_X, THREADS / THREADS_X});
     }
   }
 }

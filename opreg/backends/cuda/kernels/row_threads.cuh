@@ -149,13 +149,18 @@ template <class S> struct ColumnSums {
   typename S::type* row;
   float sums[VECS_PER_THREAD][VEC] = {};
 
-  // STREAMED rows have too many sums for registers, so those accumulate in `row`, which is then float32.
-  void add(int u, Column column, int i, float term, bool is_first_row) {
-    if constexpr (!STREAMED) {
-      sums[u][i] += term;
-    } else if constexpr (S::present) {
-      if (column.in_bounds) row[column.index + i] = is_first_row ? term : row[column.index + i] + term;
+  void add(int u, int i, float term, float factor = 1.f) { sums[u][i] = fmaf(term, factor, sums[u][i]); }
+
+  // STREAMED rows have too many sums for registers, so those accumulate in `row`, which is then float32. These two
+  // go before and after the calls of `add` for a vector.
+  void reload(int u, Column column, bool is_first_row) {
+    if constexpr (STREAMED) {
+      const auto earlier = Row<S>{row}.load({column.index, column.in_bounds && !is_first_row});
+      UNROLLED(i, VEC) sums[u][i] = earlier[i];
     }
+  }
+  void write_back(int u, Column column) const {
+    if constexpr (STREAMED) Row<S>{row}.store(column, sums[u]);
   }
 
   // All threads of the block must call it.
@@ -166,10 +171,8 @@ template <class S> struct ColumnSums {
         Row<S>{row}.store({at, at < width}, sums[u]);
       }
     } else if constexpr (S::present && !STREAMED) {
-      sum_over_y<THREADS>(sums, [&](int column, float sum) {
-        const float value[1] = {sum};
-        ::store<true>(row, column, 1, rounded<typename S::type>(value), column < width);
-      });
+      auto store_sum = [&](int column, float sum) { Row<S>{row}.store_one({column, column < int(width)}, sum); };
+      sum_over_y<THREADS>(sums, store_sum, {THREADS_PER_ROW, ROWS_PER_BLOCK});
     }
   }
 };

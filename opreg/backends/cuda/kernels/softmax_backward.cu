@@ -47,10 +47,12 @@ KERNEL(THREADS, BLOCKS_PER_SM) softmax_backward(const __grid_constant__ Args arg
     threads.reduce(dot);
     threads.pass(load, [&](int u, Column at) {
       float d_scores[VEC], dx[VEC];
+      sums.reload(u, at, top == first_row);
       UNROLLED(i, VEC) {
         d_scores[i] = ys[u][i] * (grads[u][i] - dot[0]), dx[i] = d_scores[i] * args.scale;
-        sums.add(u, at, i, d_scores[i], top == first_row);
+        sums.add(u, i, d_scores[i]);
       }
+      sums.write_back(u, at);
       tensors.row<Dx>(2, coord).store(at, dx);
       tensors.row<DScores>(3, coord).store(at, d_scores);
     });

@@ -66,19 +66,22 @@ template <int COUNT> struct Tensors {
 template <int COUNT> struct alignas(16) Terms { float all[COUNT]; };  // aligned for 16-byte stores
 
 // Adds `values` over threadIdx.y in a fixed order, and passes each sum to `sink(column, sum)`. Vector u of thread x
-// starts at column (u * blockDim.x + x) * VEC. All threads of the block must call it.
-template <int THREADS, int COUNT, class Sink> void sum_over_y(const float (&values)[COUNT][VEC], Sink sink) {
-  if (blockDim.y == 1) {
-    UNROLLED(u, COUNT) UNROLLED(i, VEC) sink((u * blockDim.x + threadIdx.x) * VEC + i, values[u][i]);
+// starts at column (u * block.x + x) * VEC. All threads of the block must call it. If the `block`'s shape is a constant,
+// the loops unroll and their reads overlap.
+template <int THREADS, int COUNT, class Sink> void sum_over_y(const float (&values)[COUNT][VEC], Sink sink, dim3 block = blockDim) {
+  if (block.y == 1) {
+    UNROLLED(u, COUNT) UNROLLED(i, VEC) sink((u * block.x + threadIdx.x) * VEC + i, values[u][i]);
     return;
   }
   float* terms = shared<Terms<THREADS * COUNT * VEC>>().all;
-  const int columns = COUNT * blockDim.x * VEC;
-  UNROLLED(u, COUNT) UNROLLED(i, VEC) terms[((threadIdx.y * COUNT + u) * blockDim.x + threadIdx.x) * VEC + i] = values[u][i];
+  const int columns = COUNT * block.x * VEC, threads = block.x * block.y;
+  UNROLLED(u, COUNT) UNROLLED(i, VEC) terms[((threadIdx.y * COUNT + u) * block.x + threadIdx.x) * VEC + i] = values[u][i];
   __syncthreads();
-  for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < columns; column += blockDim.x * blockDim.y) {
+  UNROLLED(k, ceil_div(columns, threads)) {
+    const int column = k * threads + threadIdx.y * block.x + threadIdx.x;
+    if (columns % threads != 0 && column >= columns) break;
     float sum = 0.f;
-    for (int y = 0; y < blockDim.y; ++y) sum += terms[y * columns + column];
+    UNROLLED(y, block.y) sum += terms[y * columns + column];
     sink(column, sum);
   }
   __syncthreads();
