@@ -18,6 +18,7 @@ BACKWARD_THREADS_PER_SM = 512
 # Up to this width a cluster of two small blocks beats one large block, because more blocks fit an SM and overlap.
 BACKWARD_IN_PAIRS = 8192, BACKWARD._replace(max_threads=256)
 PREFETCH_VECS = 6  # half-precision vectors that a thread has registers for, beside those of x
+PREFETCH_BYTES_PER_SM = 24 << 10  # how far ahead in x the forward prefetches rows. A third of this gains little
 
 
 def _scalars(problem: Norm | NormBackward) -> dict[str, object]:
@@ -35,8 +36,10 @@ def forward(problem: Norm, gpu: Gpu) -> list[Launch]:
     constants = operand_constants(("X", "Residual", "Weight", "Bias", "Y", "NewResidual"), rows, tiling.vec)
     constants |= {"CENTERED": problem.centered, "OFFSET": problem.weight_offset != 0}
     constants["PREFETCH"] = not tiling.streamed and tiling.vecs_per_thread * beside_x <= PREFETCH_VECS
+    distance = ceil_div(gpu.multiprocessors * PREFETCH_BYTES_PER_SM, max(rows.width, 1) * dtype.itemsize)
+    constants["PREFETCH_ROWS"] = not tiling.streamed and rows.count > distance
     clusters = ceil_div(rows.count, tiling.rows_per_block) if rows.width else 0
-    arguments = {"tensors": Tensors.of(rows), **_scalars(problem)}
+    arguments = {"tensors": Tensors.of(rows), "prefetch_distance": distance, **_scalars(problem)}
     return [tiling.launch("norm_forward", constants, tiling.blocks_per_sm(threads_per_sm), clusters, arguments)]
 
 

@@ -75,6 +75,7 @@ class RowTiling(NamedTuple):
     cluster: int
     rows_per_block: int
     streamed: bool  # the row does not fit in registers, so each pass reads it again
+    is_trimmed: bool = False  # only a thread's last vector can be out of bounds
 
     @staticmethod
     def of(rows: Rows, dtype: torch.dtype, gpu: Gpu, limits: Limits) -> "RowTiling":
@@ -100,7 +101,7 @@ class RowTiling(NamedTuple):
     def trimmed(self, width: int) -> "RowTiling":
         """This tiling without the vectors that no thread needs: fewer registers, but more variants if widths vary."""
         needed = ceil_div(width, self.vec * self.threads_per_row * self.cluster)
-        return self._replace(vecs_per_thread=max(1, min(self.vecs_per_thread, needed)))
+        return self._replace(vecs_per_thread=max(1, min(self.vecs_per_thread, needed)), is_trimmed=not self.streamed)
 
     def blocks_per_sm(self, threads_per_sm: int) -> int:
         """The blocks that make up an occupancy of `threads_per_sm`."""
@@ -129,6 +130,7 @@ class RowTiling(NamedTuple):
             "CLUSTER": self.cluster,
             "ROWS_PER_BLOCK": self.rows_per_block,
             "STREAMED": self.streamed,
+            "TRIMMED": self.is_trimmed,
             "BLOCKS_PER_SM": blocks_per_sm,
         }
         blocks, threads = clusters * self.cluster, (self.threads_per_row, self.rows_per_block)

@@ -28,6 +28,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
   for (i64 top = first_row; top < tensors.rows; top += stride) {
     // Last rows first: the previous kernel touched them last, so they are the likeliest to be in the L2.
     const i64 row = tensors.rows - 1 - (top + threadIdx.y);
+    if (WHOLE_WARPS && row < 0) break;
+    const bool exists = WHOLE_WARPS || row >= 0;
     const Coord coord = tensors.coord(row);
     const auto grad = tensors.row<Grad>(2, coord);
     const auto grad_sum = tensors.row<GradSum>(1, coord);
@@ -42,8 +44,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
       threads.each([&](int u, Column at) { weights[u] = weight.load(at); });
     };
     auto scaled = [&](int u, int i) { return grads[u][i] * factor(weights[u][i], args.weight_offset); };
-    const auto first_vec = x.load({0, row >= 0 && CENTERED && MEAN_FROM_FIRST_VEC});
-    threads.begin(row >= 0 ? tensors.width : 0, load);
+    const auto first_vec = x.load({0, exists && CENTERED && MEAN_FROM_FIRST_VEC});
+    threads.begin(exists ? tensors.width : 0, load);
     // Memory would idle during the reduction and arithmetic. A prefetch keeps it busy, and takes no registers.
     if (!STREAMED && row >= stride) {
       const Coord next = tensors.coord(row - stride);
@@ -66,7 +68,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
     for (float& moment : moments) moment *= args.inverse_width;
     const float mean_error = CENTERED ? moments[2 * CENTERED] : 0.f, g_mean = CENTERED ? moments[3 * CENTERED] : 0.f;
     // Threads without a row take an eps of 1, or an eps of 0 would add NaN to the column sums.
-    const Normalizer normalize(moments[0], mean_error, row >= 0 ? args.eps : 1.f);
+    const Normalizer normalize(moments[0], mean_error, exists ? args.eps : 1.f);
     const float rstd = normalize.rstd, projection = fmaf(-mean_error, g_mean, moments[1]) * rstd;
 
     threads.pass(load, [&](int u, Column at) {

@@ -1,12 +1,14 @@
 // RMS norm and layer norm, of x or of x + residual.
 //
 // Constants: the operands X, Residual, Weight, Bias, Y and NewResidual; PREFETCH, to load the weight and bias together
-// with the row, which costs registers but saves a lone row a second wait for memory; and those of norms.cuh.
+// with the row, which costs registers but saves a lone row a second wait for memory; PREFETCH_ROWS, to bring a
+// later block's row into the L2; and those of norms.cuh.
 
 #include "norms.cuh"
 
 struct Args {
   Tensors<6> tensors;
+  i64 prefetch_distance;  // in rows
   float inverse_width, eps, weight_offset;
 };
 
@@ -43,7 +45,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_forward(const __grid_constant__ Args args) {
   auto load_parameters = [&](int u, Column at) { weights[u] = weight.load(at), biases[u] = bias.load(at); };
 
   pdl_wait_rows(x, residual, weight, bias, y, new_residual);
-  const bool in_bounds = row < tensors.rows;
+  if (WHOLE_WARPS && row >= tensors.rows) return;
+  const bool in_bounds = WHOLE_WARPS || row < tensors.rows;
   const Column start = {0, in_bounds && CENTERED && MEAN_FROM_FIRST_VEC};
   const auto first_x = x.load(start);
   const auto first_residual = residual.load(start);
@@ -51,6 +54,11 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_forward(const __grid_constant__ Args args) {
     if constexpr (PREFETCH) threads.each(load_parameters);
     load();
   });
+  // Registers hold too few rows to keep fast memory busy while some are reduced. A prefetch takes no registers.
+  if (const i64 later = row + args.prefetch_distance; PREFETCH_ROWS && later < tensors.rows) {
+    threads.prefetch(tensors.row<X>(0, tensors.coord(later)));
+    threads.prefetch(tensors.row<Residual>(1, tensors.coord(later)));
+  }
 
   const float mean = estimate_mean(threads, load, values, add(first_x, first_residual), args.inverse_width);
   float moments[1 + CENTERED] = {};  // of d² and d, where d is the deviation from the estimated mean

@@ -6,11 +6,15 @@
 //
 // A block holds ROWS_PER_BLOCK rows, or one in a cluster. All threads of a warp must reach every reduction, so threads
 // without a row take one of width 0. BLOCKS_PER_SM is the occupancy that the kernel leaves registers for.
+//
+// In a TRIMMED tiling only a thread's last vector can be out of bounds. If a row has WHOLE_WARPS, the others then need no
+// predicates, and threads without a row must leave instead.
 #pragma once
 #include "tensors.cuh"
 
 constexpr int THREADS = THREADS_PER_ROW * ROWS_PER_BLOCK;
 constexpr int WARPS = (THREADS_PER_ROW + 31) / 32, WARPS_PER_ROW = CLUSTER * WARPS;  // in one block, and in the cluster
+constexpr bool WHOLE_WARPS = THREADS_PER_ROW >= 32;
 
 struct Sum {
   static constexpr float IDENTITY = -0.f;
@@ -64,7 +68,10 @@ class RowThreads {
 
   // Calls `body(u, column)` for each of this thread's vectors in the current tile.
   template <class Body> void each(Body body, int from = 0, int to = VECS_PER_THREAD) const {
-    UNROLLED(u, VECS_PER_THREAD) if (from <= u && u < to) body(u, Column{first + u * SPAN, u * SPAN < remaining});
+    constexpr int ALWAYS_IN_BOUNDS = TRIMMED && WHOLE_WARPS ? VECS_PER_THREAD - 1 : 0;
+    UNROLLED(u, VECS_PER_THREAD) {
+      if (from <= u && u < to) body(u, Column{first + u * SPAN, u < ALWAYS_IN_BOUNDS || u * SPAN < remaining});
+    }
   }
 
   // Starts a row. `load` must fill the thread's registers for the current tile, using `each`.
