@@ -12,6 +12,7 @@ BLOCK_THREADS, MAX_THREADS_PER_ROW = 128, 512
 # The forward's vectors per thread, and its target occupancy in threads per SM. WIDE is for rows that take the most
 # threads several iterations.
 NARROW, WIDE = (4, 1536), (8, 1024)
+SMALL_WIDE_THREADS = 256  # for wide rows that fill the GPU even so: more blocks overlap one another's reductions
 BACKWARD_VECS, BACKWARD_THREADS = 4, 64
 # The tilings that add up the rows' losses: in registers for up to FEW_ROWS, and streamed for more.
 FEW_ROWS, FEW_ROWS_TILING, MANY_ROWS_TILING = 4096, RowTiling(4, 4, 256, 1, 1, False), RowTiling(4, 4, 1024, 1, 1, True)
@@ -51,6 +52,8 @@ def _tiling(rows: Rows, vec: int, gpu: Gpu) -> tuple[RowTiling, int]:
     sms_per_row = ceil_pow2(ceil_div(gpu.multiprocessors, rows.count or 1))
     cluster = min(ceil_div(needed, threads), sms_per_row, gpu.max_cluster)
     vecs, threads_per_sm = WIDE if needed > threads * cluster else NARROW
+    if (vecs, threads_per_sm) == WIDE and rows.count * SMALL_WIDE_THREADS >= gpu.multiprocessors * threads_per_sm:
+        threads = SMALL_WIDE_THREADS
     tiling = RowTiling(vec, vecs, threads, cluster, max(1, BLOCK_THREADS // threads), streamed=True)
     return tiling, tiling.blocks_per_sm(threads_per_sm)
 

@@ -16,6 +16,10 @@ struct Args {
   Options options;
 };
 
+// If the scores are the logits themselves, a thread finds the maximum of its whole tile first. That takes one
+// instruction for a pair of half-precision logits, and one rescaling for the tile.
+constexpr bool TILE_MAX = !CAPPED && !SCALED;
+
 // The running maximum and sum of one thread's scores. The maximum stays finite, so that -inf gives 0 and not NaN.
 struct OnlineSoftmax {
   float row_max = Max::IDENTITY, sum = 0.f;
@@ -27,11 +31,11 @@ struct OnlineSoftmax {
     sum *= exp_shifted(row_max, new_max), row_max = new_max;
   }
 
-  // Adds the logits of the classes from `first` on.
-  template <int COUNT> void update(const Vec<T, COUNT>& logits, i64 first, i64 label, const Options& options) {
+  // Adds the logits of the classes from `first` on. If MAX_IS_KNOWN, none is above `row_max`.
+  template <bool MAX_IS_KNOWN, int COUNT> void update(const Vec<T, COUNT>& logits, i64 first, i64 label, const Options& options) {
     float scores[COUNT], new_max = row_max;
     UNROLLED(i, COUNT) new_max = fmaxf(new_max, scores[i] = options.scaling.score(logits[i]));
-    rescale(new_max);
+    if constexpr (!MAX_IS_KNOWN) rescale(new_max);
     if (SMOOTHED) UNROLLED(i, COUNT) {
       const float own = options.smoothing_weight(first + i);
       gaps = fmaf(own, row_max - scores[i], gaps), weight += own;
@@ -63,12 +67,21 @@ KERNEL(THREADS, BLOCKS_PER_SM) loss_forward(const __grid_constant__ Args args) {
 
   OnlineSoftmax partial;
   VecOf<Logits> vecs[VECS_PER_THREAD];
-  auto load = [&] { threads.each([&](int u, Column at) { vecs[u] = segments.body_of(logits).load(at); }); };
+  auto load = [&] {
+    threads.each([&](int u, Column at) { vecs[u] = segments.body_of(logits).load(at); });
+    if constexpr (TILE_MAX) {
+      auto largest = rounded<T>({-infinity(), -infinity()});
+      threads.each([&](int u, Column at) {
+        if (at.in_bounds) for (const u32 word : vecs[u].words) largest.words[0] = max_bits(T{}, largest.words[0], word);
+      });
+      partial.rescale(fmaxf(partial.row_max, fmaxf(largest[0], largest[1])));
+    }
+  };
   threads.begin(segments.body, load);
   threads.pass(load, [&](int u, Column at) {
-    if (at.in_bounds) partial.update(vecs[u], segments.head + at.index, label, options);
+    if (at.in_bounds) partial.update<TILE_MAX>(vecs[u], segments.head + at.index, label, options);
   });
-  UNROLLED(i, EDGE_ITERATIONS) if (edge_at(i).in_bounds) partial.update(edge[i], edge_at(i).index, label, options);
+  UNROLLED(i, EDGE_ITERATIONS) if (edge_at(i).in_bounds) partial.update<false>(edge[i], edge_at(i).index, label, options);
 
   const bool counted = label != options.ignore_index, is_class = u64(label) < u64(segments.width);
   assert((!counted || is_class) && "cross_entropy: a label is outside the classes");
