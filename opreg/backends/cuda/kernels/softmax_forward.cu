@@ -32,8 +32,14 @@ inline void softmax_row(const Args& args, RowThreads& threads, i64 row) {
     threads.each([&](int u, Column at) {
       const int visible = CAUSAL ? max(min(limit - at.index, i64(VEC)), i64(0)) : VEC;
       UNROLLED(i, VEC) {
-        const bool kept = at.in_bounds && i < visible && in[u].mask.nonzero(i);
-        scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : -infinity();
+        // Out of bounds a mask reads as zeros, so one select does. A cluster's many vectors would spill their predicates.
+        if constexpr (Mask::present && CLUSTER == 1) {
+          const float score = fmaf(in[u].x[i], args.scale, in[u].bias0[i]) + in[u].bias1[i];
+          scores[u][i] = in[u].mask.nonzero(i) && i < visible ? score : -infinity();
+        } else {
+          const bool kept = at.in_bounds && i < visible && in[u].mask.nonzero(i);
+          scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : -infinity();
+        }
       }
     });
   };
