@@ -71,6 +71,9 @@ def wide_calls():
         for width in WIDTHS:
             x = torch.zeros(2, width, dtype=torch.bfloat16, requires_grad=True)
             opreg.get_op(name, backend="wide")(*arguments(x)).sum().backward()
+    for width in WIDTHS:  # with a bias, softmax keeps its rows in registers
+        x = torch.zeros(2, width, dtype=torch.bfloat16, requires_grad=True)
+        opreg.get_op("softmax", backend="wide")(x, bias=x[0]).sum().backward()
     for op in ops:
         op.entry(None).unregister("wide")
     return calls
@@ -83,6 +86,7 @@ def test_every_kernel_keeps_its_clusters_within_the_limit(wide_calls, limit, lar
         for launch in call.op.kernel("cuda").body.prepare.schedule(call.problem, H100._replace(cluster_limit=limit)):
             clusters[launch.kernel] = max(launch.cluster, clusters.get(launch.kernel, 1))
     clustered = {"norm_forward", "norm_backward", "softmax_forward", "softmax_backward", "loss_forward"}
+    clustered |= {"softmax_staged_forward", "softmax_staged_backward"} if largest > 1 else set()
     assert {clusters[kernel] for kernel in clustered} == {largest} == {max(clusters.values())}
 
 

@@ -9,6 +9,7 @@ import opreg
 from opreg.testing import assert_close
 from opreg.testing.samples import Make
 from opreg.testing.samples.softmax import mask_of, reference
+from opreg.testing.strides import shifted, stepped
 
 pytestmark = pytest.mark.inference_ops
 
@@ -85,6 +86,18 @@ def test_a_vocabulary_in_float16_is_right_to_the_last_subnormal(backend, device)
     x = Make(device, torch.float16).normal(1, 50257)
     y = opreg.get_op("softmax", backend=backend)(x)
     torch.testing.assert_close(y.double(), x.double().softmax(-1), rtol=2**-10, atol=2**-24)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [20001, 50257, 151936])
+def test_a_wide_row_has_the_same_bits_wherever_it_starts(width, dtype, gpu):
+    op = opreg.get_op("softmax", backend="cuda")
+    x, grad = Make(gpu, dtype).normal(2, 9, width)
+    actual = with_gradients(op, grad, x, None)
+    assert_close(actual, with_gradients(reference, grad, x.double(), None), dtype)
+    for view in (shifted, stepped, lambda tensor: tensor[1:], lambda tensor: tensor[-1:]):
+        for mine, whole in zip(with_gradients(op, view(grad), view(x), None), actual):
+            assert torch.equal(mine, whole[-len(mine) :])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

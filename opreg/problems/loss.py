@@ -120,12 +120,12 @@ def is_ragged(rows: Rows, operand: int, vec: int) -> bool:
     return any(number % vec for number in (lead(rows.tensors[operand], vec), rows.width, *rows.strides[operand][:-1]))
 
 
-def in_step(rows: Rows, vec: int) -> bool:
-    """Whether the logits' rows, and those of any gradient, are dense and have their vectors at the same columns."""
-    (logits, result), (mine, theirs) = rows.tensors[:2], rows.strides[:2]
+def in_step(rows: Rows, vec: int, operands: tuple[int, int] = (0, 1)) -> bool:
+    """Whether the rows of an input, and those of any result, are dense and have their vectors at the same columns."""
+    (source, mine), (result, theirs) = [(rows.tensors[i], rows.strides[i]) for i in operands]
     if result is None:
         return mine[-1] == 1
-    gaps = lead(logits, vec) - lead(result, vec), *map(sub, mine, theirs)
+    gaps = lead(source, vec) - lead(result, vec), *map(sub, mine, theirs)
     return mine[-1] == theirs[-1] == 1 and not any(gap % vec for gap in gaps)
 
 

@@ -1,11 +1,14 @@
-"""Schedules kernels/softmax_forward.cu and softmax_backward.cu."""
+"""Schedules kernels/softmax_forward.cu and softmax_backward.cu, and their staged forms for wide rows."""
+
+from collections.abc import Sequence
 
 import torch
 
 from opreg.backends.cuda.rows import Limits, RowTiling, Tensors, column_sums, operand_constants, optional
-from opreg.kernels import Gpu, Rows, TensorSpec, ceil_div, ceil_pow2
-from opreg.kernels.cuda import Launch, fast_divmod, register
+from opreg.kernels import WIDEST_ACCESS, Gpu, Rows, TensorSpec, ceil_div, ceil_pow2
+from opreg.kernels.cuda import Constant, Launch, OperandType, fast_divmod, register
 from opreg.ops.softmax import softmax, softmax_backward
+from opreg.problems.loss import in_step
 from opreg.problems.softmax import Softmax, SoftmaxBackward
 
 # Widths vary from call to call here, so there are few thread counts. The first of these that holds a row is used: small
@@ -20,6 +23,14 @@ SPILLING_WORDS = 32  # outside a cluster, the backward spills if a thread holds 
 THREADS_PER_SM = 1024  # the target occupancy, which caps the registers
 CLUSTER_BACKWARD_THREADS_PER_SM = 768
 SUM_BLOCKS_PER_SM = 8
+
+# Wider rows than these are staged in shared memory. In registers a ragged row has narrow loads, so it moves sooner.
+REGISTER_WIDTH, RAGGED_REGISTER_WIDTH = 16384, 8192
+USUAL_SLICE_BYTES = 24 << 10  # past this, of all inputs together, a staged row takes a larger cluster if it can
+SLICE_THREADS = {14 << 10: 128, 96 << 10: 256, 128 << 10: 512}  # by the most bytes in a slice
+STAGED_THREADS_PER_SM = 1536
+STATIC_SHARED_BYTES = 5 << 10  # at most, for a staged kernel's reduction
+LINE_BYTES = 128
 
 
 def _tiling(rows: Rows, dtype: torch.dtype, gpu: Gpu, max_elements: int = 32) -> RowTiling:
@@ -37,8 +48,39 @@ def _splits(tiling: RowTiling, rows: int, gpu: Gpu, blocks_per_sm: int) -> int:
     return ceil_div(rows, tiling.rows_per_block)
 
 
+def _staged(kernel: str, inputs: Sequence[str], result: int, rows: Rows, scale: float, gpu: Gpu) -> Launch | None:
+    """The launch of a kernel that is built on staged_rows.cuh, or None if such rows are better held in registers.
+
+    `inputs` names the first of the rows' tensors, and `result` is the position of the one that is written.
+    """
+    dtype = rows.tensors[result].dtype
+    vec, line = WIDEST_ACCESS // dtype.itemsize, LINE_BYTES // dtype.itemsize
+    is_ragged, column_bytes = rows.width % vec != 0, len(inputs) * dtype.itemsize
+    if gpu.max_cluster == 1 or rows.width <= (RAGGED_REGISTER_WIDTH if is_ragged else REGISTER_WIDTH):
+        return None
+    cluster = min(ceil_pow2(ceil_div(rows.width * column_bytes, USUAL_SLICE_BYTES)), gpu.max_cluster)
+    slice_width = ceil_div(rows.width, cluster * line) * line
+    threads = next((count for most, count in SLICE_THREADS.items() if slice_width * column_bytes <= most), None)
+    if threads is None:
+        return None
+    tiling = RowTiling(vec, ceil_div(slice_width, threads * vec), threads, cluster, rows_per_block=1, streamed=False)
+    shared_bytes = (line + tiling.vecs_per_thread * threads * vec) * column_bytes
+    fitting = gpu.shared_bytes // (shared_bytes + STATIC_SHARED_BYTES)
+    if not fitting:
+        return None
+    constants: dict[str, Constant] = {"RANK": len(rows.sizes), "VEC": vec, "Index": rows.index_dtype(), "T": dtype}
+    constants |= {"LINE_BYTES": LINE_BYTES, "RAGGED": is_ragged, "SCALED": scale != 1}
+    constants |= {name: OperandType(dtype, in_step(rows, vec, (i, result))) for i, name in enumerate(inputs)}
+    arguments = {"tensors": Tensors.of(rows), "slice_width": slice_width, "scale": 1.0 * scale}
+    blocks_per_sm = min(tiling.blocks_per_sm(STAGED_THREADS_PER_SM), fitting)
+    return tiling.launch(kernel, constants, blocks_per_sm, rows.count, arguments)._replace(shared_bytes=shared_bytes)
+
+
 def forward(problem: Softmax, gpu: Gpu) -> list[Launch]:
     rows = problem.rows()
+    is_plain = problem.mask is None and not problem.biases and not problem.causal
+    if is_plain and (staged := _staged("softmax_staged_forward", ["X"], 4, rows, problem.scale, gpu)):
+        return [staged]
     tiling = _tiling(rows, problem.x.dtype, gpu)
     blocks_per_sm = tiling.blocks_per_sm(THREADS_PER_SM)
     splits = _splits(tiling, rows.count, gpu, blocks_per_sm)
@@ -50,6 +92,8 @@ def forward(problem: Softmax, gpu: Gpu) -> list[Launch]:
 
 def backward(problem: SoftmaxBackward, gpu: Gpu) -> list[Launch]:
     rows, d_bias, groups = problem.rows(), problem.outputs[1], problem.groups
+    if not d_bias and (staged := _staged("softmax_staged_backward", ["Y", "Grad"], 2, rows, problem.scale, gpu)):
+        return [staged]
     tiling = _tiling(rows, problem.y.dtype, gpu)
     words = tiling.vecs_per_thread * ceil_div(tiling.vec * problem.y.element_size(), 4)
     if tiling.cluster == 1 and words >= SPILLING_WORDS:

@@ -191,6 +191,8 @@ inline int cluster_rank() {
 }
 
 inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Orders nothing but `MBarrier::init`, and so does not wait for the thread's accesses to global memory.
+inline void cluster_sync_relaxed() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Where `pointer`, into this block's shared memory, points in that of the block `rank`.
 template <class T> T* in_block(int rank, T* pointer) {

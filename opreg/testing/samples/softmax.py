@@ -81,6 +81,13 @@ def _nothing_left(make: Make) -> Arguments:
     return {"x": x, "mask": mask, "bias": make.normal(300)}
 
 
+def _wide_and_plain(make: Make, width: int = 33001, scale: float = -0.5) -> Arguments:
+    """Rows for shared memory. Row 0 has nothing left, row 1 only its two ends, and row 2 only its second half."""
+    x = 4 * make.normal(4, width)
+    x[0] = x[1, 1:-1] = x[2, : width // 2] = -torch.inf * scale
+    return {"x": x, "scale": scale}
+
+
 def _openfold(make: Make) -> Arguments:
     key_bias = -1e4 * ~mask_of(2, 5, 1, 1, 24)(make)
     return {
@@ -139,6 +146,7 @@ add_record(
             "causal": given(x=(2, 21, 197), causal=True, mask=mask_of(197, dtype=torch.int64)),
             "more-queries-than-keys": given(x=(9, 5), bias=(9, 5), causal=True, scale=-2.0),
             "wide": given(x=(2, 33001), bias=(33001,)),
+            "wide-and-plain": _wide_and_plain,
             "far-apart": _far_apart,
             "peaked": given(x=times(30, 4, 6, 200), bias=times(10, 6, 200)),
             "absent-bias": given(x=(3, 8), bias=lambda m: [None, m.normal(8)], mask=mask_of(8, dtype=torch.uint16)),
@@ -150,6 +158,7 @@ add_record(
                 for t in (torch.int8, torch.int16, torch.uint32, torch.uint64)
             },
             "plain": given(x=(5, 4096)),
+            "wide-and-even": partial(_wide_and_plain, width=40000, scale=1.0),
             "whole-bias": given(x=(3, 72), bias=(3, 72)),
             "float32-bias": given(x=(4, 3, 72), bias=lambda make: make.normal(3, 72, dtype=torch.float32)),
             "permuted": given(x=lambda make: make.normal(2, 5, 3, 16).transpose(1, 2), bias=(5, 16), causal=True),

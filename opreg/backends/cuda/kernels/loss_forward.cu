@@ -60,7 +60,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) loss_forward(const __grid_constant__ Args args) {
 
   pdl_wait_rows(logits, labels);
   const i64 label = row < tensors.rows ? *labels.start : options.ignore_index;
-  constexpr int EDGE_ITERATIONS = (Segments::MAX_EDGE + THREADS_PER_ROW - 1) / THREADS_PER_ROW;
+  constexpr int EDGE_ITERATIONS = (Segments<i64>::MAX_EDGE + THREADS_PER_ROW - 1) / THREADS_PER_ROW;
   Vec<T, 1> edge[EDGE_ITERATIONS + 1];
   auto edge_at = [&](int i) { return segments.edge(i * CLUSTER * THREADS_PER_ROW + threads.index_in_row()); };
   UNROLLED(i, EDGE_ITERATIONS) edge[i] = logits.load_one(edge_at(i));

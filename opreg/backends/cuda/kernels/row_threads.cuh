@@ -56,7 +56,7 @@ class RowThreads {
   RowThreads() {
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x < 2) shared<MBarrier[2]>()[threadIdx.x].init(1);
-      cluster_sync();
+      cluster_sync_relaxed();
     }
   }
 

@@ -2,7 +2,7 @@
 //
 // Constants: the operands X, Mask, Bias0, Bias1 and Y; CAUSAL; and those of row_threads.cuh.
 
-#include "row_threads.cuh"
+#include "softmax.cuh"
 
 struct Args {
   Tensors<6> tensors;  // the last has no data: its offset is the query's index
@@ -46,22 +46,13 @@ inline void softmax_row(const Args& args, RowThreads& threads, i64 row) {
   pdl_wait_rows(x, mask, bias0, bias1, y);
   threads.begin(row < tensors.rows ? tensors.width : 0, load);
 
-  // Each warp subtracts its own maximum, so the warps synchronise only once. The maximum stays finite, so that a fully
-  // masked row has terms of 0 and not NaN.
+  // The maximum stays finite, so that a fully masked row has terms of 0 and not NaN.
   float row_max[1] = {Max::IDENTITY}, sum[1] = {};
   threads.pass(load, [&](int u, Column) { UNROLLED(i, VEC) row_max[0] = fmaxf(row_max[0], scores[u][i]); });
   threads.within_warp(row_max, Max{});
   threads.pass(load, [&](int u, Column) { UNROLLED(i, VEC) sum[0] += scores[u][i] = exp_shifted(scores[u][i], row_max[0]); });
-  threads.within_warp(sum, Sum{});
-  float factor = 1.f;
-  if constexpr (WARPS_PER_ROW > 1) {
-    const float mine[2] = {row_max[0], sum[0]};
-    const auto& partials = threads.exchange(mine);
-    const float overall_max = threads.across_warps(Max{}, [&](int warp) { return partials[0][warp]; });
-    sum[0] = threads.across_warps(Sum{}, [&](int warp) { return partials[1][warp] * exp_shifted(partials[0][warp], overall_max); });
-    factor = exp_shifted(row_max[0], overall_max);
-  }
-  factor = sum[0] == 0.f ? 0.f : factor * fast_reciprocal(sum[0]);
+  const Normalizer whole(threads, row_max[0], sum[0]);
+  const float factor = (WARPS_PER_ROW > 1 ? exp_shifted(row_max[0], whole.row_max) : 1.f) * whole.inverse_sum;
 
   threads.pass(load, [&](int u, Column at) {
     float results[VEC];
