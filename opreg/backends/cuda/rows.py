@@ -80,6 +80,7 @@ class RowTiling(NamedTuple):
     cluster: int
     rows_per_block: int
     streamed: bool  # the row does not fit in registers, so each pass reads it again
+    is_trimmed: bool = False  # only a thread's last vector can be out of bounds
 
     @staticmethod
     def of(rows: Rows, dtype: torch.dtype, gpu: Gpu, limits: Limits) -> "RowTiling":
@@ -105,7 +106,7 @@ class RowTiling(NamedTuple):
     def trimmed(self, width: int) -> "RowTiling":
         """This tiling without the vectors that no thread needs: fewer registers, but more variants if widths vary."""
         needed = ceil_div(width, self.vec * self.threads_per_row * self.cluster)
-        return self._replace(vecs_per_thread=max(1, min(self.vecs_per_thread, needed)))
+        return self._replace(vecs_per_thread=max(1, min(self.vecs_per_thread, needed)), is_trimmed=not self.streamed)
 
     def blocks_per_sm(self, threads_per_sm: int) -> int:
         """The blocks that make up an occupancy of `threads_per_sm`."""
@@ -134,6 +135,7 @@ class RowTiling(NamedTuple):
             "CLUSTER": self.cluster,
             "ROWS_PER_BLOCK": self.rows_per_block,
             "STREAMED": self.streamed,
+            "TRIMMED": self.is_trimmed,
             "BLOCKS_PER_SM": blocks_per_sm,
         }
         blocks, threads = clusters * self.cluster, (self.threads_per_row, self.rows_per_block)
@@ -145,11 +147,12 @@ def column_sums(partials: TensorSpec, first: TensorSpec | None, second: TensorSp
     splits, columns = partials.shape
     threads_y = min(ceil_pow2(ceil_div(splits, COLUMN_SUMS_UNROLL // 2)), 32)
     threads_x = max(32, 256 // threads_y)
-    types = {"First": optional(first), "Second": optional(second)}
+    constants: dict[str, Constant] = {"First": optional(first), "Second": optional(second)}
+    constants |= {"THREADS_X": threads_x, "THREADS_Y": threads_y, "UNROLL": COLUMN_SUMS_UNROLL}
     arguments: dict[str, object] = {"partials": partials, "first": first, "second": second}
     arguments |= {"splits": splits, "first_width": prod(first.shape) if first else 0, "columns": columns}
     blocks, threads = ceil_div(columns, threads_x), (threads_x, threads_y)
-    return Launch(source("column_sums"), {**types, "UNROLL": COLUMN_SUMS_UNROLL}, blocks, threads, arguments, pdl=True)
+    return Launch(source("column_sums"), constants, blocks, threads, arguments, pdl=True)
 
 
 def optional(x: Tensor | TensorSpec | None) -> OperandType:

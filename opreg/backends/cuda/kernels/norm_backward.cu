@@ -28,6 +28,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
   for (i64 top = first_row; top < tensors.rows; top += stride) {
     // Last rows first: the previous kernel touched them last, so they are the likeliest to be in the L2.
     const i64 row = tensors.rows - 1 - (top + threadIdx.y);
+    if (WHOLE_WARPS && row < 0) break;
+    const bool exists = WHOLE_WARPS || row >= 0;
     const Coord coord = tensors.coord(row);
     const auto grad = tensors.row<Grad>(2, coord);
     const auto grad_sum = tensors.row<GradSum>(1, coord);
@@ -38,13 +40,12 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
     VecOf<X> xs[VECS_PER_THREAD];
     VecOf<Weight> weights[VECS_PER_THREAD];
     auto load = [&] {
-      threads.each([&](int u, Column at) {
-        xs[u] = x.load(at), grads[u] = grad.load(at), weights[u] = weight.load(at), grad_sums[u] = grad_sum.load(at);
-      });
+      threads.each([&](int u, Column at) { xs[u] = x.load(at), grads[u] = grad.load(at), grad_sums[u] = grad_sum.load(at); });
+      threads.each([&](int u, Column at) { weights[u] = weight.load(at); });
     };
     auto scaled = [&](int u, int i) { return grads[u][i] * factor(weights[u][i], args.weight_offset); };
-    const auto first_vec = x.load({0, row >= 0 && CENTERED && MEAN_FROM_FIRST_VEC});
-    threads.begin(row >= 0 ? tensors.width : 0, load);
+    const auto first_vec = x.load({0, exists && CENTERED && MEAN_FROM_FIRST_VEC});
+    threads.begin(exists ? tensors.width : 0, load);
     // Memory would idle during the reduction and arithmetic. A prefetch keeps it busy, and takes no registers.
     if (!STREAMED && row >= stride) {
       const Coord next = tensors.coord(row - stride);
@@ -67,17 +68,18 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
     for (float& moment : moments) moment *= args.inverse_width;
     const float mean_error = CENTERED ? moments[2 * CENTERED] : 0.f, g_mean = CENTERED ? moments[3 * CENTERED] : 0.f;
     // Threads without a row take an eps of 1, or an eps of 0 would add NaN to the column sums.
-    const Normalizer normalize(moments[0], mean_error, row >= 0 ? args.eps : 1.f);
+    const Normalizer normalize(moments[0], mean_error, exists ? args.eps : 1.f);
     const float rstd = normalize.rstd, projection = fmaf(-mean_error, g_mean, moments[1]) * rstd;
 
     threads.pass(load, [&](int u, Column at) {
       float results[VEC];
+      weight_sums.reload(u, at, top == first_row), bias_sums.reload(u, at, top == first_row);
       UNROLLED(i, VEC) {
         const float normed = normalize(deviation_of(xs[u][i], mean, at));
         results[i] = fmaf(fmaf(-normed, projection, scaled(u, i) - g_mean), rstd, grad_sums[u][i]);
-        weight_sums.add(u, at, i, grads[u][i] * normed, top == first_row);
-        bias_sums.add(u, at, i, grads[u][i], top == first_row);
+        weight_sums.add(u, i, grads[u][i], normed), bias_sums.add(u, i, grads[u][i]);
       }
+      weight_sums.write_back(u, at), bias_sums.write_back(u, at);
       tensors.row<Dx>(4, coord).store(at, results);
       tensors.row<DResidual>(5, coord).store(at, results);
     });

@@ -6,11 +6,15 @@
 //
 // A block holds ROWS_PER_BLOCK rows, or one in a cluster. All threads of a warp must reach every reduction, so threads
 // without a row take one of width 0. BLOCKS_PER_SM is the occupancy that the kernel leaves registers for.
+//
+// In a TRIMMED tiling only a thread's last vector can be out of bounds. If a row has WHOLE_WARPS, the others then need no
+// predicates, and threads without a row must leave instead.
 #pragma once
 #include "tensors.cuh"
 
 constexpr int THREADS = THREADS_PER_ROW * ROWS_PER_BLOCK;
 constexpr int WARPS = (THREADS_PER_ROW + 31) / 32, WARPS_PER_ROW = CLUSTER * WARPS;  // in one block, and in the cluster
+constexpr bool WHOLE_WARPS = THREADS_PER_ROW >= 32;
 
 struct Sum {
   static constexpr float IDENTITY = -0.f;
@@ -52,7 +56,7 @@ class RowThreads {
   RowThreads() {
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x < 2) shared<MBarrier[2]>()[threadIdx.x].init(1);
-      cluster_sync();
+      cluster_sync_relaxed();
     }
   }
 
@@ -64,7 +68,10 @@ class RowThreads {
 
   // Calls `body(u, column)` for each of this thread's vectors in the current tile.
   template <class Body> void each(Body body, int from = 0, int to = VECS_PER_THREAD) const {
-    UNROLLED(u, VECS_PER_THREAD) if (from <= u && u < to) body(u, Column{first + u * SPAN, u * SPAN < remaining});
+    constexpr int ALWAYS_IN_BOUNDS = TRIMMED && WHOLE_WARPS ? VECS_PER_THREAD - 1 : 0;
+    UNROLLED(u, VECS_PER_THREAD) {
+      if (from <= u && u < to) body(u, Column{first + u * SPAN, u < ALWAYS_IN_BOUNDS || u * SPAN < remaining});
+    }
   }
 
   // Starts a row. `load` must fill the thread's registers for the current tile, using `each`.
@@ -149,13 +156,18 @@ template <class S> struct ColumnSums {
   typename S::type* row;
   float sums[VECS_PER_THREAD][VEC] = {};
 
-  // STREAMED rows have too many sums for registers, so those accumulate in `row`, which is then float32.
-  void add(int u, Column column, int i, float term, bool is_first_row) {
-    if constexpr (!STREAMED) {
-      sums[u][i] += term;
-    } else if constexpr (S::present) {
-      if (column.in_bounds) row[column.index + i] = is_first_row ? term : row[column.index + i] + term;
+  void add(int u, int i, float term, float factor = 1.f) { sums[u][i] = fmaf(term, factor, sums[u][i]); }
+
+  // STREAMED rows have too many sums for registers, so those accumulate in `row`, which is then float32. These two
+  // go before and after the calls of `add` for a vector.
+  void reload(int u, Column column, bool is_first_row) {
+    if constexpr (STREAMED) {
+      const auto earlier = Row<S>{row}.load({column.index, column.in_bounds && !is_first_row});
+      UNROLLED(i, VEC) sums[u][i] = earlier[i];
     }
+  }
+  void write_back(int u, Column column) const {
+    if constexpr (STREAMED) Row<S>{row}.store(column, sums[u]);
   }
 
   // All threads of the block must call it.
@@ -166,10 +178,8 @@ template <class S> struct ColumnSums {
         Row<S>{row}.store({at, at < width}, sums[u]);
       }
     } else if constexpr (S::present && !STREAMED) {
-      sum_over_y<THREADS>(sums, [&](int column, float sum) {
-        const float value[1] = {sum};
-        ::store<true>(row, column, 1, rounded<typename S::type>(value), column < width);
-      });
+      auto store_sum = [&](int column, float sum) { Row<S>{row}.store_one({column, column < int(width)}, sum); };
+      sum_over_y<THREADS>(sums, store_sum, {THREADS_PER_ROW, ROWS_PER_BLOCK});
     }
   }
 };

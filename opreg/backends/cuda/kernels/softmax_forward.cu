@@ -2,7 +2,7 @@
 //
 // Constants: the operands X, Mask, Bias0, Bias1 and Y; CAUSAL; and those of row_threads.cuh.
 
-#include "row_threads.cuh"
+#include "softmax.cuh"
 
 struct Args {
   Tensors<6> tensors;  // the last has no data: its offset is the query's index
@@ -32,30 +32,27 @@ inline void softmax_row(const Args& args, RowThreads& threads, i64 row) {
     threads.each([&](int u, Column at) {
       const int visible = CAUSAL ? max(min(limit - at.index, i64(VEC)), i64(0)) : VEC;
       UNROLLED(i, VEC) {
-        const bool kept = at.in_bounds && i < visible && in[u].mask.nonzero(i);
-        scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : -infinity();
+        // Out of bounds a mask reads as zeros, so one select does. A cluster's many vectors would spill their predicates.
+        if constexpr (Mask::present && CLUSTER == 1) {
+          const float score = fmaf(in[u].x[i], args.scale, in[u].bias0[i]) + in[u].bias1[i];
+          scores[u][i] = in[u].mask.nonzero(i) && i < visible ? score : -infinity();
+        } else {
+          const bool kept = at.in_bounds && i < visible && in[u].mask.nonzero(i);
+          scores[u][i] = kept ? in[u].x[i] * args.scale + in[u].bias0[i] + in[u].bias1[i] : -infinity();
+        }
       }
     });
   };
   pdl_wait_rows(x, mask, bias0, bias1, y);
   threads.begin(row < tensors.rows ? tensors.width : 0, load);
 
-  // Each warp subtracts its own maximum, so the warps synchronise only once. The maximum stays finite, so that a fully
-  // masked row has terms of 0 and not NaN.
+  // The maximum stays finite, so that a fully masked row has terms of 0 and not NaN.
   float row_max[1] = {Max::IDENTITY}, sum[1] = {};
   threads.pass(load, [&](int u, Column) { UNROLLED(i, VEC) row_max[0] = fmaxf(row_max[0], scores[u][i]); });
   threads.within_warp(row_max, Max{});
   threads.pass(load, [&](int u, Column) { UNROLLED(i, VEC) sum[0] += scores[u][i] = exp_shifted(scores[u][i], row_max[0]); });
-  threads.within_warp(sum, Sum{});
-  float factor = 1.f;
-  if constexpr (WARPS_PER_ROW > 1) {
-    const float mine[2] = {row_max[0], sum[0]};
-    const auto& partials = threads.exchange(mine);
-    const float overall_max = threads.across_warps(Max{}, [&](int warp) { return partials[0][warp]; });
-    sum[0] = threads.across_warps(Sum{}, [&](int warp) { return partials[1][warp] * exp_shifted(partials[0][warp], overall_max); });
-    factor = exp_shifted(row_max[0], overall_max);
-  }
-  factor = sum[0] == 0.f ? 0.f : factor * fast_reciprocal(sum[0]);
+  const Normalizer whole(threads, row_max[0], sum[0]);
+  const float factor = (WARPS_PER_ROW > 1 ? exp_shifted(row_max[0], whole.row_max) : 1.f) * whole.inverse_sum;
 
   threads.pass(load, [&](int u, Column at) {
     float results[VEC];
