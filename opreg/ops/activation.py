@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from opreg import sharding
-from opreg.backends.torch import BLOCK, for_cpu_inference, upcast
 from opreg.backends.torch import activation as fallback
+from opreg.backends.torch import activation_cpu as on_cpu
+from opreg.backends.torch import copies_much, exceeds_block, for_cpu, in_float32_blocks, upcast
+from opreg.core.call import Call
 from opreg.core.catalog import Planner
 from opreg.core.checks import Expect
 from opreg.core.problem import Gradient, Gradients, Grads, Needs, On
@@ -278,16 +280,26 @@ _plain_gelu = Planner(lambda call: partial(fallback.plain_gelu, call.op.name), f
 gelu_new.register("torch")(_plain_gelu)
 gelu_fast.register("torch")(_plain_gelu)
 
-_in_blocks = for_cpu_inference(
-    lambda call: fallback.activated_in_blocks,
-    lambda call: call.argument("bias") is not None and call.tensors[0].numel() > BLOCK,
-)
-bias_act.register("torch")(_in_blocks)
-_dropout_in_blocks = for_cpu_inference(lambda call: fallback.dropout_add_in_blocks, lambda call: True)
-bias_dropout_add.register("torch")(_dropout_in_blocks)
 
-_in_place = for_cpu_inference(
-    lambda call: partial(fallback.gated_in_place, call.problem.activation), lambda call: call.argument("bias") is None
+def _suits_bias_act(call: Call) -> bool:
+    x, bias, act, _ = call.args
+    if bias is None:
+        return False
+    return not call.recording or (copies_much(x) and not fallback.rounds_once_as_it_is(act, x, bias))
+
+
+def _suits_gate(call: Call) -> bool:
+    upcasts = call.argument("bias") is not None or call.problem.activation == "sigmoid"
+    return not call.recording or (upcasts and copies_much(call.args[0]))
+
+
+bias_act.register("torch")(for_cpu(lambda call: on_cpu.activated, _suits_bias_act))
+bias_dropout_add.register("torch")(
+    for_cpu(lambda call: on_cpu.dropout_add, lambda call: not call.recording or exceeds_block(call.args[0]))
 )
 for _op in (silu_and_mul, sigmoid_and_mul, gelu_and_mul):
-    _op.register("torch")(_in_place)
+    _op.register("torch")(for_cpu(lambda call: partial(on_cpu.gated, call.problem.activation), _suits_gate))
+activated_backward.register("torch")(in_float32_blocks(on_cpu.activated_backward))
+dropout_add_backward.register("torch")(in_float32_blocks(on_cpu.dropout_add_backward))
+# The result that `redo` asks for has the forward's roundings, which upcast arguments would lose.
+gated_backward.register("torch")(in_float32_blocks(on_cpu.gated_backward, lambda call: not call.argument("redo")))

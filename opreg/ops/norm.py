@@ -172,3 +172,6 @@ def add_layer_norm(
 FORWARD_OPS: tuple[Any, ...] = (rms_norm, layer_norm, add_rms_norm, add_layer_norm)
 rms_norm.register("torch")(fallback.rms_norm_on_cpu)
 add_rms_norm.register("torch")(fallback.rms_norm_on_cpu)
+layer_norm.register("torch")(fallback.layer_norm_on_cpu)
+add_layer_norm.register("torch")(fallback.layer_norm_on_cpu)
+norm_backward.register("torch")(fallback.norm_backward_on_cpu)

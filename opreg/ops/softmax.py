@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.backends.torch import in_float32_blocks
 from opreg.backends.torch import softmax as fallback
 from opreg.core.call import find_tensors
 from opreg.core.catalog import Planner
@@ -83,3 +84,6 @@ def softmax(
 
 
 softmax.register("torch")(Planner(lambda call: fallback.eager_softmax, fills_outputs=False, any_size=True))
+softmax_backward.register("torch")(
+    in_float32_blocks(fallback.backward_of_block, lambda call: not fallback.is_bare(*call.args))
+)

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import blocks, cast, sum_rows, upcast
-from opreg.core.spec import arithmetic_dtype
+from opreg.backends.torch import cast, sum_rows, upcast
 from opreg.problems.activation import gate_gradient_dtype
 
 K, C = math.sqrt(2 / math.pi), 0.044715  # tanh GELU is 0.5 x (1 + tanh(K (x + C x³)))
 # Beyond this magnitude tanh GELU equals ReLU, even in float64. Far beyond it, x³ would overflow and give a NaN slope.
 SATURATED = 10.0
+
+Through = Callable[[str, Tensor, Tensor], Tensor]
 
 
 def _silu_slope(x: Tensor) -> Tensor:
@@ -67,7 +68,19 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return upcast(x) if bias is None else upcast(x) + upcast(bias, x)
 
 
-def _halves(x: Tensor, up: Tensor | None) -> Sequence[Tensor]:
+def through(activation: str, grad: Tensor, x: Tensor) -> Tensor:
+    """The gradient of the activation's argument `x`, from that of its result."""
+    slope = ACTIVATIONS[activation].slope(x)
+    # Where relu is off, an infinite gradient must give 0, and a product would give NaN.
+    return torch.where(slope != 0, grad * slope, 0) if activation in ("relu", "relu2") else grad * slope
+
+
+def rounds_once_as_it_is(activation: str, x: Tensor, bias: Tensor) -> bool:
+    """Whether the sum needs no upcasting, because the activation gives the same before or after its rounding."""
+    return activation in ("identity", "relu") and bias.dtype == x.dtype
+
+
+def halves(x: Tensor, up: Tensor | None) -> Sequence[Tensor]:
     """The gate and the up projection. Without `up`, they are the two halves of `x`."""
     if up is not None:
         return x, up
@@ -76,24 +89,18 @@ def _halves(x: Tensor, up: Tensor | None) -> Sequence[Tensor]:
 
 
 def gated(activation: str, x: Tensor, up: Tensor | None, bias: Tensor | None) -> Tensor:
-    gate, up = _halves(x if bias is None else _biased(x, bias), up)
+    gate, up = halves(x if bias is None else _biased(x, bias), up)
     if activation == "sigmoid" and gate.requires_grad:
         gate = upcast(gate)  # autograd computes sigmoid's derivative from its result, so keep that unrounded
     return cast(cast(ACTIVATIONS[activation].value(gate), x.dtype) * up, x.dtype)
 
 
-def gated_in_place(activation: str, x: Tensor, up: Tensor | None, *options: object) -> Tensor:
-    """`gated` without a bias or autograd, where the product can overwrite the activation."""
-    gate, factor = _halves(x, up)
-    return ACTIVATIONS[activation].value(gate).mul_(factor)
-
-
 def gated_backward(
-    grad: Tensor, x: Tensor, up: Tensor | None, bias: Any, activation: str, bias_needs_grad: bool, redo: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    value, slope = ACTIVATIONS[activation]
-    (gate, factor), grad = _halves(_biased(x, bias), up), upcast(grad)
-    dx, d_up = grad * factor * slope(gate), grad * value(gate)
+    grad: Tensor, x: Tensor, up: Tensor | None, bias: Any, activation: str, bias_needs_grad: bool, redo: bool,
+    through: Through = through,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    (gate, factor), grad = halves(_biased(x, bias), up), upcast(grad)
+    dx, d_up = through(activation, grad * factor, gate), grad * ACTIVATIONS[activation].value(gate)
     if up is None:
         dx = torch.cat((dx, d_up), -1)
     d_bias = sum_rows(dx, bias) if bias_needs_grad else None
@@ -104,25 +111,14 @@ def gated_backward(
 def activated(activation: str, x: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:  # torch's activations upcast for themselves
         return x.clone() if activation == "identity" else ACTIVATIONS[activation].value(x)
-    return cast(ACTIVATIONS[activation].value(_biased(x, bias)), x.dtype)
-
-
-def activated_in_blocks(x: Tensor, bias: Tensor, activation: str, out: None) -> Tensor:
-    """`activated` for a CPU, where upcasting all of a large `x` would cost more than the arithmetic."""
-    y, bias = torch.empty_like(x), upcast(bias, x)
-    for target, source in blocks([y, x]):
-        target.copy_(ACTIVATIONS[activation].value(source.to(bias.dtype, copy=True).add_(bias)))
-    return y
+    total = x + bias if rounds_once_as_it_is(activation, x, bias) else _biased(x, bias)
+    return cast(ACTIVATIONS[activation].value(total), x.dtype)
 
 
 def activated_backward(
-    grad: Tensor, x: Tensor | None, bias: Any, activation: str, bias_needs_grad: bool
+    grad: Tensor, x: Tensor | None, bias: Any, activation: str, bias_needs_grad: bool, through: Through = through
 ) -> tuple[Tensor | None, Tensor | None]:
-    dx = upcast(grad)
-    if x is not None:
-        slope = ACTIVATIONS[activation].slope(_biased(x, bias))
-        # Where relu is off, an infinite gradient must give 0, and a product would give NaN.
-        dx = torch.where(slope != 0, dx * slope, 0) if activation in ("relu", "relu2") else dx * slope
+    dx = upcast(grad) if x is None else through(activation, upcast(grad), _biased(x, bias))
     return None if x is None else cast(dx, x.dtype), sum_rows(dx, bias) if bias_needs_grad else None
 
 
@@ -154,21 +150,6 @@ def dropout_add(
     if gate is not None:
         branch = branch * upcast(gate, x)
     return cast(upcast(residual, x) + (branch / (1 - p) if p != 0 else branch), x.dtype)
-
-
-def dropout_add_in_blocks(
-    x: Tensor, bias: Tensor | None, residual: Tensor, keep: Tensor | None, p: float, gate: Tensor | None
-) -> Tensor:
-    """`dropout_add` for a CPU, with one temporary that stays in cache."""
-    y, factors = torch.empty_like(x), [factor for factor in (keep, gate) if factor is not None]
-    for target, source, skip, *pieces in blocks([y, x, residual, *factors]):
-        branch = source.to(arithmetic_dtype(x), copy=True)
-        if bias is not None:
-            branch.add_(bias)
-        for piece in pieces:
-            branch.mul_(piece.view(torch.uint8) if piece.dtype == torch.bool else piece)  # uint8 converts faster
-        target.copy_(torch.add(skip, branch, alpha=1 / (1 - p), out=branch))
-    return y
 
 
 def dropout_add_backward(

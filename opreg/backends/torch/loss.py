@@ -1,6 +1,6 @@
 """The losses in torch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.backends.torch import blocks, cast, upcast
+from opreg.backends.torch import cast, cpu_blocks, upcast
 from opreg.core.spec import arithmetic_dtype
 from opreg.problems.loss import VANISHING, Options
 
@@ -185,21 +185,16 @@ def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, options
     return cast(slopes * factors, logits.dtype)
 
 
-def _row_blocks(*tensors: Tensor) -> Iterable[list[Tensor]]:
-    """A chunk's logits, and other matrices with as many rows, in blocks that stay in a CPU's cache."""
-    return blocks(list(tensors)) if tensors[0].is_cpu else [list(tensors)]
-
-
 def without_row_stats(logits: Tensor, labels: Tensor, *options: Any) -> tuple[Tensor, None, None]:
     """A chunk's losses. `gradients_into` reads no `row_stats`, so none are worked out."""
-    losses = [row_losses(rows, own[:, 0], Options(*options)) for rows, own in _row_blocks(logits, labels[:, None])]
+    losses = [row_losses(rows, own[:, 0], Options(*options)) for rows, own in cpu_blocks(logits, labels[:, None])]
     return torch.cat(losses), None, None
 
 
 def gradients_into(
     grad: Tensor, row_stats: None, count: None, out: Tensor, logits: Tensor, labels: Tensor, *options: Any
 ) -> None:
-    for rows, own_labels, own_grad, target in _row_blocks(logits, labels[:, None], grad[:, None], out):
+    for rows, own_labels, own_grad, target in cpu_blocks(logits, labels[:, None], grad[:, None], out):
         target.copy_(cross_entropy_backward(own_grad[:, 0], upcast(rows), own_labels[:, 0], Options(*options)))
 
 

@@ -1,14 +1,16 @@
 """Norms in torch. Its built-in functions do the work, on upcast copies where the dtypes are mixed."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, for_cpu_inference, sum_rows, upcast
+from opreg.backends.torch import cast, copies_much, for_cpu, in_float32_blocks, sum_rows, upcast
 from opreg.core.call import Call
 from opreg.core.catalog import OpFunction
 from opreg.core.spec import arithmetic_dtype
-from opreg.problems.norm import NormBackward
+from opreg.problems import norm as problems
 
 # `vector_norm` adds in a plain loop, which loses digits on wider rows.
 MAX_VECTOR_NORM_WIDTH = 1 << 14
@@ -52,10 +54,13 @@ def _rms_norm_in_place(call: Call) -> OpFunction:
     return alone if problem.residual is None else with_sum
 
 
-rms_norm_on_cpu = for_cpu_inference(
-    _rms_norm_in_place,
-    lambda call: 0 < call.problem.x.shape[-1] <= MAX_VECTOR_NORM_WIDTH and call.problem.x.stride(-1) == 1,
-)
+def _suits_vector_norm(call: Call) -> bool:
+    """Training in float32 stays with the builtin, whose sum is a little more exact."""
+    x = call.problem.x
+    return 0 < x.shape[-1] <= MAX_VECTOR_NORM_WIDTH and x.stride(-1) == 1 and (not call.recording or x.itemsize == 2)
+
+
+rms_norm_on_cpu = for_cpu(_rms_norm_in_place, _suits_vector_norm)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -71,11 +76,30 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
+def _bare_layer_norm(call: Call) -> OpFunction:
+    """torch's builtin and nothing else, which a small call notices."""
+
+    def with_sum(x: Tensor, residual: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return alone(total, *options[:-1]), total
+
+    def alone(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+    return alone if call.problem.residual is None else with_sum
+
+
+layer_norm_on_cpu = for_cpu(
+    _bare_layer_norm,
+    lambda call: len({x.dtype for x in call.tensors}) == 1 and (not call.recording or copies_much(call.problem.x)),
+)
+
+
 def add(x: Tensor, residual: Tensor) -> Tensor:
     return cast(x + residual, residual.dtype)
 
 
-def norm_backward(problem: NormBackward) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+def norm_backward(problem: problems.NormBackward) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     x, grad = upcast(problem.x, problem.grad), upcast(problem.grad)
     scaled = grad if problem.weight is None else grad * (upcast(problem.weight, grad) + problem.weight_offset)
     if problem.centered:
@@ -92,3 +116,29 @@ def norm_backward(problem: NormBackward) -> tuple[Tensor, Tensor | None, Tensor 
         for_weight and sum_rows(grad * normed, for_weight),
         for_bias and sum_rows(grad, for_bias),
     )
+
+
+def _backward_of_block(
+    grad: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
+    centered: bool, weight_needs_grad: bool, bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """`norm_backward` of upcast tensors, in few passes. Layer norm has a builtin, which needs the statistics."""
+    weight = x.new_ones(x.shape[-1:]) if weight is None else weight + weight_offset if weight_offset else weight
+    if centered:
+        _, mean, rstd = torch.native_layer_norm(x, x.shape[-1:], None, None, eps)
+        wanted = True, weight_needs_grad, bias_dtype is not None
+        dx, d_weight, d_bias = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, x.shape[-1:], mean, rstd, weight, weight, wanted
+        )
+    else:
+        rstd = x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        normed = x * rstd
+        d_weight, d_bias = grad * normed, None
+        along = (d_weight * weight).mean(-1, keepdim=True)
+        dx = normed.mul_(along.neg_()).addcmul_(grad, weight).mul_(rstd)
+    if grad_sum is not None:
+        dx.add_(grad_sum)
+    return dx, dx, d_weight, d_bias
+
+
+norm_backward_on_cpu = in_float32_blocks(_backward_of_block, lambda call: call.problem.x.numel() > 0)

@@ -1,11 +1,13 @@
 """Softmax in torch."""
 
 from collections.abc import Sequence
+from math import inf
 
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import BLOCK, blocks, cast, upcast
+from opreg.backends.torch import blocks, cast, exceeds_block, upcast
+from opreg.core.spec import arithmetic_dtype
 from opreg.problems.softmax import Bias, as_list
 
 
@@ -40,18 +42,28 @@ def softmax(x: Tensor, mask: Tensor | None, bias: Bias, scale: float, causal: bo
 
 def eager_softmax(x: Tensor, mask: Tensor | None, bias: Bias, scale: float, causal: bool) -> Tensor:
     """`softmax` through `torch.softmax`, for calls whose derivative comes from the op's own backward."""
-    if x.is_cpu and x.numel() > BLOCK and (mask is not None or bias is not None or scale != 1 or causal):
-        return _in_blocks(x, kept(mask, causal and x.ndim > 1, x.shape[-2:], x.device), as_list(bias), scale)
-    return cast(_normalized(scores_of(x, mask, bias, scale, causal)), x.dtype)
-
-
-def _in_blocks(x: Tensor, keep: Tensor | None, biases: Sequence[Tensor], scale: float) -> Tensor:
-    """`eager_softmax` for a CPU, with temporaries that stay in cache."""
+    if not x.is_cpu or (mask is None and bias is None and scale == 1 and not causal):
+        return cast(_normalized(scores_of(x, mask, bias, scale, causal)), x.dtype)
+    keep, biases = kept(mask, causal and x.ndim > 1, x.shape[-2:], x.device), as_list(bias)
+    if not exceeds_block(x):
+        return cast(_normalized(_scores_on_cpu(x, keep, scale, *biases)), x.dtype)
     y = torch.empty_like(x)
-    for target, source, *terms in blocks([y, x, *biases, *([] if keep is None else [keep])]):
-        mask = None if keep is None else terms.pop()
-        target.copy_(_normalized(scores_of(source, mask, terms, scale, False)))
+    for target, *arguments in blocks([y, x, keep, scale, *biases]):  # whose temporaries stay in cache
+        target.copy_(_normalized(_scores_on_cpu(*arguments)))
     return y
+
+
+def _scores_on_cpu(x: Tensor, keep: Tensor | None, scale: float, *biases: Tensor) -> Tensor:
+    """`scores_of` in one temporary, and without `where`, which a CPU runs an element at a time."""
+    scores = x.to(arithmetic_dtype(x), copy=True) if scale != 1 or biases else x.clone()
+    if scale != 1:
+        scores.mul_(scale)
+    for term in biases:
+        scores.add_(upcast(term, x))
+    if keep is not None:
+        ceiling = keep.view(torch.uint8).to(scores.dtype).sub_(0.5).mul_(inf)  # inf keeps a score, and -inf masks it
+        scores.nan_to_num_(inf, inf, -inf).clamp_(max=ceiling)  # a kept NaN still spoils its row, as inf
+    return scores
 
 
 def _normalized(scores: Tensor) -> Tensor:
@@ -62,12 +74,27 @@ def _normalized(scores: Tensor) -> Tensor:
     return y
 
 
+def is_bare(grad: Tensor, y: Tensor, scale: float, bias_shape: Sequence[int] | None, *rest: object) -> bool:
+    """Whether a backward is that of `torch.softmax` and no more."""
+    return scale == 1 and bias_shape is None and grad.dtype == y.dtype
+
+
+def _builtin_backward(grad: Tensor, y: Tensor) -> Tensor:
+    """torch's own backward, which takes one pass. On a GPU it would round its products to half precision."""
+    return torch.ops.aten._softmax_backward_data.default(grad, y, -1, y.dtype)
+
+
+def backward_of_block(grad: Tensor, y: Tensor, scale: float, *rest: object) -> tuple[Tensor, Tensor]:
+    """`softmax_backward` of upcast tensors on a CPU, before the bias's gradient is summed."""
+    d_scores = _builtin_backward(grad, y)
+    return d_scores if scale == 1 else d_scores * scale, d_scores
+
+
 def softmax_backward(
     grad: Tensor, y: Tensor, scale: float, bias_shape: Sequence[int] | None, bias_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
-    if y.is_cpu and scale == 1 and bias_shape is None and grad.dtype == y.dtype:
-        # torch's own backward takes one pass. On a GPU it would round its products to half precision.
-        return torch.ops.aten._softmax_backward_data(grad, y, -1, y.dtype), None
+    if y.is_cpu and is_bare(grad, y, scale, bias_shape):
+        return _builtin_backward(grad, y), None
     terms = upcast(y) * grad
     d_scores = torch.addcmul(terms, y, terms.sum(-1, keepdim=True), value=-1)
     dx = cast(d_scores if scale == 1 else d_scores * scale, y.dtype)
