@@ -32,8 +32,10 @@ def rotate(problem: Rotation) -> Any:
     return as_result(results)
 
 
-def _rows(geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor | None, offset: int) -> list[Tensor]:
-    """The tables' rows for these tokens, ready to broadcast against x."""
+def _rows(
+    geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor | None, offset: int, checked: bool = False
+) -> list[Tensor]:
+    """The tables' rows for these tokens, ready to broadcast against x. `checked` says that `index` is in range."""
     tables = [cos, sin]
     if index is not None:
         rows = index.long()
@@ -42,7 +44,7 @@ def _rows(geometry: Geometry, x: Tensor, cos: Tensor, sin: Tensor, index: Tensor
             rows = rows if x.ndim == 4 else rows.flatten()
         # Send every bad row just past the end, where each device and compiler notices it. Left alone, a negative
         # one may wrap around, and a huge one be cut to 32 bits.
-        rows = torch.where(rows < 0, len(cos), rows).clamp(max=len(cos))
+        rows = rows if checked else torch.where(rows < 0, len(cos), rows).clamp(max=len(cos))
         tables = [table.index_select(0, rows.flatten()).unflatten(0, rows.shape) for table in tables]
     elif cos.ndim == 2:
         tables = [table[offset : offset + geometry.length] for table in tables]
@@ -76,10 +78,15 @@ def _rotate_into(geometry: Geometry, aliased: bool, y: Tensor, x: Tensor, cos: T
     scratch = aliased or wide is not x
     cos = cos if geometry.per_channel else _joined(geometry, cos, cos)
     total = wide * cos if scratch else torch.mul(wide, cos, out=y)
-    (a, b), (total_a, total_b), (sin_a, sin_b) = _sides(geometry, wide), _sides(geometry, total), _sines(geometry, sin)
+    (a, b), (sin_a, sin_b) = _sides(geometry, wide), _sines(geometry, sin)
     sign = -1 if geometry.transposed else 1
-    total_a.addcmul_(b, sin_a, value=-sign)
-    total_b.addcmul_(a, sin_b, value=sign)
+    if geometry.interleaved:  # strided arithmetic is not vectorized, and `complex` is the quickest way to swap pairs
+        swapped = torch.view_as_real(torch.complex(b, a)).flatten(-2)
+        total.addcmul_(swapped, _joined(geometry, -sin_a, sin_b), value=sign)
+    else:
+        total_a, total_b = _sides(geometry, total)
+        total_a.addcmul_(b, sin_a, value=-sign)
+        total_b.addcmul_(a, sin_b, value=sign)
     if scratch:
         y.copy_(total)
 
@@ -138,7 +145,7 @@ def _prepare(call: Call) -> OpFunction:
 
     def run(geometry: Geometry, specs: Sequence[TensorSpec | None], *args: Any) -> Any:
         index = None if index_at is None else args[index_at]
-        rows = _rows(geometry, args[0], *tables(args), index, args[offset_at])  # type: ignore[call-arg]
+        rows = _rows(geometry, args[0], *tables(args), index, args[offset_at], True)  # type: ignore[call-arg]
         return as_result(
             few_steps(inputs(args), *rows) if few_steps else _in_blocks(geometry, specs, inputs(args), *rows)
         )
