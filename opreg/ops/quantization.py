@@ -26,6 +26,7 @@ from math import lcm, prod
 import torch
 from torch import Tensor
 
+from opreg.backends.torch import for_cpu, quantization_cpu
 from opreg.backends.torch import quantization as fallback
 from opreg.ops.common import gpu_modules, is_large
 from opreg.problems import quantization as problems
@@ -128,3 +129,6 @@ def dequantize(q: Tensor, scale: Tensor, *, block: Block = (1, None), dtype: tor
         tensor([[ 3.5000,  0.5000,  0.0000, -4.0000]])
     """
     return fallback.dequantize(q, scale, block, dtype)
+
+
+dequantize.register("torch")(for_cpu(lambda call: quantization_cpu.dequantize))

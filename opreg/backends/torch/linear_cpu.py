@@ -4,34 +4,13 @@ import torch
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.backends.torch import cast, quantization
+from opreg.backends.torch import cast
 from opreg.backends.torch.linear import in_chunks
-from opreg.problems.quantization import INT4_OFFSET, Block
+from opreg.backends.torch.quantization_cpu import dequantize
+from opreg.problems.quantization import Block
 
-FP8_IN_HALF = 256  # an fp8 number is this many times the float16 that has its sign, exponent and mantissa
 MOST_INT8PACK_TOKENS = 32  # beyond this, torch's int8 kernel is slower than converting for a GEMM
 INT8PACK_ALIGNMENT = 32  # it reads whole aligned vectors of both operands, and does not check that it may
-
-
-def _int4_as_int8(q: Tensor) -> Tensor:
-    """Each byte's nibbles as two bytes, without the strided copies that interleaving them would take."""
-    pairs = q.to(torch.int16, memory_format=torch.contiguous_format)
-    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.int8).sub_(INT4_OFFSET)
-
-
-def _fp8_as_half(q: Tensor) -> Tensor:
-    """The values, from integer operations on vectors. torch converts fp8 one element at a time."""
-    bits = q.view(torch.int8).to(torch.int16).bitwise_left_shift_(7)
-    is_nan = (bits & 0x3F80).add_(0x80).bitwise_and_(0x4000)  # only seven ones carry into the exponent's top bit
-    return bits.bitwise_and_(~0x4000).bitwise_or_(is_nan).view(torch.float16).mul_(FP8_IN_HALF)
-
-
-def _dequantize(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    if q.dtype == torch.float8_e4m3fn:
-        q = _fp8_as_half(q)
-    elif q.dtype == torch.uint8 and q.numel():
-        q = _int4_as_int8(q)
-    return quantization.dequantize(q, scale, block, dtype)
 
 
 def _unscaled(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
@@ -54,6 +33,6 @@ def quantized_linear(
     dtype: torch.dtype | None,
 ) -> Tensor:  # fmt: skip
     if x.dtype != torch.bfloat16 or weight.dtype != torch.int8 or block[1] is not None or block[0] not in (1, None):
-        return in_chunks(x, weight, scale, bias, block, x_scale, dtype, _dequantize)
+        return in_chunks(x, weight, scale, bias, block, x_scale, dtype, dequantize)
     y = _int8_sums(x, weight).float().mul_(scale.reshape(-1))
     return cast(y if bias is None else y.add_(bias), x.dtype)

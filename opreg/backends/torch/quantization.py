@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg import torch_private
 from opreg.backends.torch import cast
 from opreg.problems.quantization import FORMATS, INT4_OFFSET, SMALLEST_SCALE, Block, Format, scale_shape
 
@@ -54,7 +55,7 @@ def _encode(x: Tensor, format: Format) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def _in_blocks(x: Tensor, block: Block) -> Tensor:
+def in_blocks(x: Tensor, block: Block) -> Tensor:
     """`x` as `[..., row blocks, rows, column blocks, columns]`, with zeros to fill the blocks at its edges."""
     sizes, counts = x.shape[-2:], scale_shape(x.shape[-2:], block)
     sides = [size if side is None or (side > 1 and side > size) else side for size, side in zip(sizes, block)]
@@ -63,11 +64,11 @@ def _in_blocks(x: Tensor, block: Block) -> Tensor:
     return x.unflatten(-1, (counts[1], sides[1])).unflatten(-3, (counts[0], sides[0]))
 
 
-def _from_blocks(x: Tensor, shape: torch.Size) -> Tensor:
+def from_blocks(x: Tensor, shape: torch.Size) -> Tensor:
     return x.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
 
 
-def _over_blocks(scale: Tensor, shape: torch.Size, block: Block) -> Tensor:
+def over_blocks(scale: Tensor, shape: torch.Size, block: Block) -> Tensor:
     """`scale` in the shape that broadcasts against the blocks of a tensor of this shape."""
     return scale.reshape(scale_shape(shape, block))[..., None, :, None]
 
@@ -75,26 +76,28 @@ def _over_blocks(scale: Tensor, shape: torch.Size, block: Block) -> Tensor:
 def _amax(blocks: Tensor) -> Tensor:
     if not blocks.numel():
         return blocks.sum((-3, -1), keepdim=True)
-    return torch.maximum(blocks.amax(-1, keepdim=True), -blocks.amin(-1, keepdim=True)).amax(-3, keepdim=True)
+    return torch.maximum(blocks.amax((-3, -1), keepdim=True), blocks.amin((-3, -1), keepdim=True).neg_())
 
 
 def quantize(x: Tensor, format: Format, block: Block, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The codes and the scales. It works in place on one float32 copy, since a CPU is slow to allocate more."""
-    blocks = _in_blocks(x.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format), block)
+    """The codes and the scales. It works in place on one float32 temporary, since a CPU is slow to allocate more."""
+    blocks, is_copy = in_blocks(cast(x.detach(), torch.float32), block), x.dtype != torch.float32
     if scale is None:
         amax = _amax(blocks)
         # The divisor is a tensor, because a GPU multiplies by the reciprocal of a number.
         scale = (amax / amax.new_full((), format.largest)).clamp(min=SMALLEST_SCALE).masked_fill_(amax == 0, 1)
-        quotients = blocks.div_(scale.nan_to_num_(torch.nan, torch.nan))
+        quotients = (Tensor.div_ if is_copy else Tensor.div)(blocks, scale.nan_to_num_(torch.nan, torch.nan))
     else:
-        scale = _over_blocks(scale.detach(), x.shape, block).to(torch.float32, copy=True)
-        quotients = blocks.nan_to_num_(torch.nan, torch.nan, torch.nan) / scale
-        scale = scale if format.has_nan else scale.masked_fill(_amax(blocks).isnan(), torch.nan)
-    return _encode(_from_blocks(quotients, x.shape), format).contiguous(), scale.squeeze((-3, -1)).contiguous()
+        scale = over_blocks(scale.detach(), x.shape, block).to(torch.float32, copy=True)
+        finite = (Tensor.nan_to_num_ if is_copy else Tensor.nan_to_num)(blocks, torch.nan, torch.nan, torch.nan)
+        has_nan = None if format.has_nan else _amax(finite).isnan()
+        quotients = finite.div_(scale) if torch_private.is_eager() else finite / scale  # vmap may batch only the scale
+        scale = scale if has_nan is None else scale.masked_fill(has_nan, torch.nan)
+    return _encode(from_blocks(quotients, x.shape), format).contiguous(), scale.squeeze((-3, -1)).contiguous()
 
 
 def dequantize(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     """q · scale in float32, or in float64 for that `dtype`, rounded to `dtype`. The result is contiguous."""
     x = decode(q, torch.float64 if dtype == torch.float64 else torch.float32)
-    product = _in_blocks(x, block) * _over_blocks(cast(scale, x.dtype), x.shape, block)
-    return cast(_from_blocks(product, x.shape), dtype).contiguous()
+    product = in_blocks(x, block) * over_blocks(cast(scale, x.dtype), x.shape, block)
+    return cast(from_blocks(product, x.shape), dtype).contiguous()
