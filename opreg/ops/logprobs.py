@@ -40,8 +40,7 @@ def slice_gradients(
     logit_scale: float, softcap: float | None, ignore_index: int,
 ) -> None:  # fmt: skip
     """Overwrite the logits of a `Chunk` with their gradient. `width` includes the padding."""
-    options = options_of(logit_scale, softcap, ignore_index)
-    logits.copy_(fallback.logit_gradients(grads, stats, logits, labels, first_class, options))
+    fallback.gradients_into(grads, stats, logits, labels, first_class, options_of(logit_scale, softcap, ignore_index))
 
 
 @define("_token_logprobs_backward", check=problems.token_logprobs_backward, kernel_modules=_KERNELS)
@@ -123,10 +122,20 @@ def _gradient(
     return _shard_gradient(on, (stacked,), needs, extras[0], x, weight, labels, bias, *options, 0)
 
 
+def _chunk_stats(
+    logits: Tensor, labels: Tensor, width: int, first_class: int, classes: int, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """`_slice_stats` with the whole chunk as one slice, since torch code pays for each."""
+    options = options_of(*rest)
+    fallback.assert_in_range(labels, classes, options.ignore_index)
+    return fallback.slice_stats(logits[:, :width], labels, first_class, options, width)
+
+
 def _in_chunks(backend: str) -> InChunks:
-    ops, request = [OPS[op.name] for op in (slice_stats, slice_gradients)], str(Request((backend,), "ignore"))
-    stats, gradients = (op.fallback if backend == "torch" else op.entry(request) for op in ops)
-    return InChunks(stats, gradients, grows=backend != "torch")
+    if backend == "torch":
+        return InChunks(_chunk_stats, OPS[slice_gradients.name].fallback, grows=False)
+    stats, gradients = (OPS[op.name].entry(str(Request((backend,), "ignore"))) for op in (slice_stats, slice_gradients))
+    return InChunks(stats, gradients, grows=True)
 
 
 @define(

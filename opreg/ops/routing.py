@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
+from opreg.backends.torch import for_cpu
 from opreg.backends.torch import routing as fallback
-from opreg.core.call import Call
-from opreg.core.catalog import Planner
 from opreg.core.problem import Gradient, Gradients, Grads, On
 from opreg.ops.common import gpu_modules
 from opreg.problems import routing as problems
@@ -76,10 +75,4 @@ def moe_route(
     return fallback.moe_route(logits, top_k, score, normalize, bias, groups, top_groups, scale)
 
 
-def _off_cpu(call: Call) -> str | None:
-    return None if call.device.type == "cpu" else "tuned for a CPU"
-
-
-moe_route.register("torch")(
-    Planner(lambda call: fallback.moe_route_on_cpu, _off_cpu, fills_outputs=False, any_size=True)
-)
+moe_route.register("torch")(for_cpu(lambda call: fallback.moe_route_on_cpu))

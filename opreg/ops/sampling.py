@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opreg.backends.torch import exceeds_block, for_cpu
 from opreg.backends.torch import sampling as fallback
 from opreg.core.call import find_tensors
 from opreg.ops.common import gpu_modules
@@ -56,3 +57,6 @@ def sample(
         tensor([3])
     """
     return fallback.sample(problems.sample(logits, uniform, temperature, top_k, top_p, min_p))
+
+
+sample.register("torch")(for_cpu(lambda call: fallback.in_blocks, lambda call: exceeds_block(call.args[0])))

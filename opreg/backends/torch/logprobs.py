@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opreg.backends.torch import cpu_blocks
+from opreg.backends.torch.argmax import first_largest
 from opreg.backends.torch.loss import Softmax, scores_of, through_cap
 from opreg.problems.logprobs import SLICE, Stats
 from opreg.problems.loss import VANISHING, Options
@@ -17,7 +19,7 @@ def assert_in_range(labels: Tensor, classes: int, ignore_index: int) -> None:
 def stats_of(logits: Tensor, labels: Tensor, first_class: int, options: Options) -> Stats:
     """The `Stats` of the classes from `first_class` on."""
     scores, column = scores_of(logits, options), labels.unsqueeze(-1).long() - first_class
-    row_max, argmax = scores.detach().max(-1, keepdim=True)
+    row_max, argmax = first_largest(scores.detach())
     # These classes may all be masked out. They then get the stats of one class, with the lowest finite score.
     is_masked = row_max == -torch.inf
     row_max = row_max.masked_fill(is_masked, torch.finfo(scores.dtype).min)
@@ -27,11 +29,18 @@ def stats_of(logits: Tensor, labels: Tensor, first_class: int, options: Options)
     return Stats(*[field.squeeze(-1) for field in fields])
 
 
-def slice_stats(logits: Tensor, labels: Tensor, first_class: int, options: Options) -> tuple[Tensor, Tensor]:
-    """The `Stats` of each slice of the classes: the first four as [4, slices, tokens], and argmax."""
-    pieces = enumerate(logits.split(SLICE, -1))
-    found = [stats_of(piece, labels, first_class + i * SLICE, options) for i, piece in pieces]
+def slice_stats(
+    logits: Tensor, labels: Tensor, first_class: int, options: Options, size: int = SLICE
+) -> tuple[Tensor, Tensor]:
+    """The `Stats` of each slice of `size` classes: the first four as [4, slices, tokens], and argmax."""
+    pieces = enumerate(logits.split(size, -1))
+    found = [_stats_in_blocks(piece, labels, first_class + i * size, options) for i, piece in pieces]
     return torch.stack([torch.stack(each[:4]) for each in found], 1), torch.stack([each.argmax for each in found])
+
+
+def _stats_in_blocks(logits: Tensor, labels: Tensor, first_class: int, options: Options) -> Stats:
+    found = [stats_of(rows, own[:, 0], first_class, options) for rows, own in cpu_blocks(logits, labels[:, None])]
+    return found[0] if len(found) == 1 else Stats(*map(torch.cat, zip(*found)))
 
 
 def merged(parts: Stats) -> tuple[Stats, Tensor]:
@@ -62,6 +71,17 @@ def logit_gradients(
     logprob, entropy, log_sum, row_max = (stat.unsqueeze(-1) for stat in stats[:4])
     surprises = (row_max - scores_of(logits, options) + log_sum).clamp(max=-VANISHING)
     probabilities = (-surprises).exp()
-    is_label = torch.arange(logits.shape[-1], device=logits.device) == labels.unsqueeze(-1) - first_class
     slopes = probabilities * (by_log_sum + by_entropy * (surprises - entropy))
-    return through_cap(slopes - by_logprob * torch.where(is_label, logprob.expm1(), probabilities), logits, options)
+    # The label's probability less 1 would cancel, so its column is worked out apart.
+    column = labels.unsqueeze(-1).long() - first_class
+    chosen = column.clamp(0, logits.shape[-1] - 1)
+    at_label = torch.where(chosen == column, logprob.expm1(), probabilities.gather(-1, chosen))
+    return through_cap(slopes - by_logprob * probabilities.scatter(-1, chosen, at_label), logits, options)
+
+
+def gradients_into(
+    grads: Tensor, stats: Tensor, logits: Tensor, labels: Tensor, first_class: int, options: Options
+) -> None:
+    """Overwrite a chunk's logits with their gradient."""
+    for rows, own_grads, own_stats, own_labels in cpu_blocks(logits, grads.T, stats.T, labels[:, None]):
+        rows.copy_(logit_gradients(own_grads.T, own_stats.T, rows, own_labels[:, 0], first_class, options))

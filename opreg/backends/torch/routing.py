@@ -17,7 +17,8 @@ from opreg.backends.torch.softmax import eager_softmax, softmax
 Best = Callable[[Tensor, int], Tensor]
 Softmax = Callable[[Tensor, None, None, float, bool], Tensor]
 
-MOST_PASSES = 30  # of `max` over a row. On a CPU, a sort takes as long as this many
+MOST_PASSES = 30  # over the keys. For a few tokens, a sort takes about as long as this many
+FEWEST_POOLED = 1024  # keys. Fewer are quicker to sort
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -42,13 +43,19 @@ def _best(keys: Tensor, count: int) -> Tensor:
 
 
 def _best_by_elimination(keys: Tensor, count: int) -> Tensor:
-    """`_best` for a CPU, by taking out the largest key again and again. It overwrites the keys."""
-    if count > MOST_PASSES:
+    """`_best` for a CPU, by taking out the largest key again and again. It overwrites the keys.
+
+    `argmax` compares one key at a time. A pooling whose channels are the tokens compares a vector of them, and also
+    gives the first of equal keys.
+    """
+    if count > MOST_PASSES or keys.numel() < FEWEST_POOLED:
         return _best(keys, count)
-    found = [keys.max(1, keepdim=True).indices]  # of equal keys, `max` gives the first
-    for _ in range(count - 1):
-        found.append(keys.scatter_(1, found[-1], -torch.inf).max(1, keepdim=True).indices)
-    return torch.cat(found, 1)
+    planes, found = keys[None, :, :, None].contiguous(memory_format=torch.channels_last), list[Tensor]()
+    for _ in range(count):
+        if found:
+            planes.scatter_(2, found[-1], -torch.inf)
+        found.append(F.max_pool2d_with_indices(planes, (keys.shape[1], 1))[1])
+    return torch.cat(found, 2).reshape(len(keys), count)
 
 
 def _sum_of_best_two(grouped: Tensor) -> Tensor:
@@ -94,7 +101,7 @@ moe_route_on_cpu = partial(moe_route, best=_best_by_elimination, softmax=eager_s
 def moe_route_backward(
     grad: Tensor, logits: Tensor, experts: Tensor, score: str, normalize: bool, scale: float
 ) -> Tensor:
-    x, grad = upcast(logits).contiguous(), grad * scale
+    x, grad = upcast(logits).contiguous(), grad if scale == 1 else grad * scale
     zeros = torch.zeros_like(x)
     only_chosen = normalize or score == "sigmoid"  # otherwise every logit of a row has a gradient
     x, grad = (x.gather(1, experts), grad) if only_chosen else (x, zeros.scatter(1, experts, grad))

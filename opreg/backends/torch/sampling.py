@@ -5,11 +5,14 @@ kernels compute a mass with the same operations, so on one GPU every backend dra
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import upcast
+from opreg.backends.torch import blocks, upcast
+from opreg.backends.torch.argmax import first_largest
+from opreg.problems import sampling as problems
 from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
 
 
@@ -47,9 +50,9 @@ def _lowest_kept(problem: Sampling, x: Tensor, masses: Tensor) -> Tensor | None:
 
 def sample(problem: Sampling) -> Tensor:
     x = upcast(problem.logits).nan_to_num(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
+    highest, first_highest = first_largest(x)
     if not isinstance(problem.temperature, Tensor) and problem.temperature == 0:
-        return x.argmax(1)
-    highest, first_highest = x.max(1, keepdim=True)
+        return first_highest[:, 0]
     temperature = _column(problem.temperature, x)
     scale = temperature.clamp(1 / MAX_TEMPERATURE, MAX_TEMPERATURE).reciprocal() * math.log2(math.e)
     exponents = ((x - highest) * scale).nan_to_num(0.0)  # an infinite logit less itself is NaN
@@ -65,3 +68,13 @@ def sample(problem: Sampling) -> Tensor:
     target = _share(total, problem.uniform[:, None]).long().minimum(total - 1)  # so that a uniform of 1 draws a token
     drawn = (cumulative <= target).sum(1, keepdim=True)
     return drawn.where((temperature > 0) & (highest > -math.inf), first_highest)[:, 0]
+
+
+def in_blocks(logits: Tensor, *by_row: Any) -> Tensor:
+    """`sample` for a CPU, on as many rows at a time as keep its temporaries in cache."""
+    columns = [x[:, None] if isinstance(x, Tensor) else x for x in by_row]
+    drawn = [
+        sample(problems.sample(rows, *[x[:, 0] if isinstance(x, Tensor) else x for x in own]))
+        for rows, *own in blocks([logits, *columns])
+    ]
+    return torch.cat(drawn)
