@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opreg.backends.torch import for_cpu
 from opreg.backends.torch import paged as fallback
 from opreg.ops.common import split_by_heads
 from opreg.problems import paged as problems
@@ -118,3 +119,13 @@ def write_kv_cache(
         tensor([0., 1., 1., 0.])
     """
     fallback.write_kv_cache(problems.write_kv_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale))
+
+
+def _decode(*args: Any) -> Tensor:
+    return fallback.decode(problems.paged_attention(*args))
+
+
+paged_attention.register("torch")(for_cpu(lambda call: _decode, lambda call: fallback.is_plain_decode(call.problem)))
+write_kv_cache.register("torch")(
+    for_cpu(lambda call: fallback.write_rows, lambda call: fallback.has_flat_rows(call.problem))
+)

@@ -66,19 +66,31 @@ class Paged(Varlen):
         return torch.where(queries > 0, first.minimum(lengths), lengths)
 
     def rules(self) -> list[Rule]:
-        lengths, table = self.lengths, self.block_table
+        return self._rules_of_lengths() + self._rules_of_table()
+
+    def rules_in_doubt(self) -> list[Rule]:
+        """Finding the table's entries that are read takes longer than a short sequence's attention."""
+        table = self.block_table
+        all_exist = table is None or not table.numel() or 0 <= int(table.min()) <= int(table.max()) < self.k.shape[0]
+        return self._rules_of_lengths() if all_exist else self.rules()
+
+    def _rules_of_lengths(self) -> list[Rule]:
+        lengths = self.lengths
         rules = [] if self.cu_seqlens is None else boundary_rules("cu_seqlens", self.cu_seqlens, self.q.shape[0])
         fits = "lie between 0 and the tokens that a sequence's pages hold"
         rules.append(Rule("lengths", fits, lengths, (lengths < 0) | (lengths.long() > self.capacity)))
         if self.starts is not None:
             rules.append(Rule("starts", "not be negative", self.starts, self.starts < 0))
-        if table is not None:
-            pages, page_size = self.k.shape[:2]
-            page_start = torch.arange(table.shape[1], device=table.device) * page_size
-            is_read = page_start.maximum(self.first_keys()[:, None]) < lengths[:, None].minimum(page_start + page_size)
-            outside = is_read & ((table < 0) | (table >= pages))
-            rules.append(Rule("block_table", "name a page of the cache wherever keys are read", table, outside))
         return rules
+
+    def _rules_of_table(self) -> list[Rule]:
+        if (table := self.block_table) is None:
+            return []
+        (pages, page_size), lengths = self.k.shape[:2], self.lengths[:, None]
+        page_start = torch.arange(table.shape[1], device=table.device) * page_size
+        is_read = page_start.maximum(self.first_keys()[:, None]) < lengths.minimum(page_start + page_size)
+        outside = is_read & ((table < 0) | (table >= pages))
+        return [Rule("block_table", "name a page of the cache wherever keys are read", table, outside)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

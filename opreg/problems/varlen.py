@@ -31,8 +31,12 @@ class Indexed(Problem):
     def rules(self) -> list[Rule]:
         raise NotImplementedError
 
+    def rules_in_doubt(self) -> list[Rule]:
+        """`rules`, less any that a quicker look at the values shows to hold."""
+        return self.rules()
+
     def check_values(self) -> None:
-        for name, expected, values, broken in self.rules():
+        for name, expected, values, broken in self.rules_in_doubt():
             if broken.any():
                 at = broken.nonzero()[0].tolist()
                 raise Expect(self.op).value(name, expected, f"{name}{at} is {values[tuple(at)].item()}")

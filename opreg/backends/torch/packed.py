@@ -24,6 +24,12 @@ def _pieces(problem: Packed, *by_query: Tensor) -> Sequence[tuple[Tensor, ...]]:
         inside = [x.where(sequence[:, None, None] >= 0, 0) for x in (*by_query, q)]
         return [(*inside, *[x.where(key_sequence[:, None, None] >= 0, 0) for x in (k, v)], keep)]
     problem.check_values()
+    return _sequences(problem, *by_query)
+
+
+def _sequences(problem: Packed, *by_query: Tensor) -> Sequence[tuple[Tensor, ...]]:
+    """`_pieces` for each sequence, once the boundaries have been checked."""
+    q, k, v = problem.q, problem.k, problem.v
     before, *queries, after = _lengths(problem.cu_seqlens, q.shape[0])
     keys_before, *keys, keys_after = _lengths(problem.key_boundaries, k.shape[0])
     # The tokens outside the sequences count as queries that have no keys, and as keys that have no queries.
@@ -69,7 +75,7 @@ def suits_sdpa(problem: Packed) -> bool:
 
 def by_sdpa(problem: Packed) -> Tensor:
     scoring, parts = problem.scoring, []
-    for q, k, v in _pieces(problem):
+    for q, k, v in _sequences(problem):
         if len(q) and len(k):
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))
             parts.append(sdpa.attention(q, k, v, None, None, scoring.scale, scoring.causal).transpose(0, 1))
