@@ -20,6 +20,8 @@ from opreg.testing.samples import Arguments, Make, Record, Sized, differentiable
 from opreg.testing.step import backward, returned, with_leaves
 
 ROTATION_BYTES = 400e6  # several times any L2
+# A CPU learns the branches that a small input takes, and then `topk` runs five times as fast as on new values.
+CPU_ROTATION_BYTES = 1e6
 MOST_ROTATED = 100
 MOST_HELD_BYTES = 8e9  # an op may touch only a little of a large cache
 UNSEEN_SIZES = range(2, 33)
@@ -91,8 +93,7 @@ class Job:
         results = returned(own(self.op, "torch")(**arguments), {})
         moved = _fewest_bytes(self.op, self._inputs(make, self.tokens, results), results)
         graphed = measure.on_device and make.device.type == "cuda"
-        wanted = min(MOST_ROTATED, round(ROTATION_BYTES / moved), int(MOST_HELD_BYTES / _bytes(tensors_in(arguments))))
-        copies = max(2, wanted) if graphed else 1
+        copies = _copies(graphed, moved, _bytes(tensors_in(arguments))) if measure.on_device else 1
         sizes = UNSEEN_SIZES if self.measure == "unseen" else [self.tokens] * copies
         sets = [self._inputs(make, tokens, results) for tokens in sizes]
 
@@ -150,6 +151,12 @@ class Job:
             for result in (results if measure.backward else ())
         ]
         return _Inputs(arguments, leaves, incoming, tensors_in(arguments, catalog.find(self.op).mutates))
+
+
+def _copies(graphed: bool, moved: int, held: int) -> int:
+    """How many sets of inputs take turns, if a call moves and holds so many bytes."""
+    wanted = round((ROTATION_BYTES if graphed else CPU_ROTATION_BYTES) / moved)
+    return max(2 if graphed else 1, min(MOST_ROTATED, wanted, int(MOST_HELD_BYTES / held)))
 
 
 def _why_declined(contender: Contender, sets: Sequence[_Inputs]) -> str | None:

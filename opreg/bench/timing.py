@@ -21,8 +21,8 @@ def wall_times(
 ) -> dict[str, float]:
     """Back-to-back calls and one synchronisation, as the median of rounds.
 
-    Contenders take turns within each round, so that a drifting clock moves them all alike. One with a single piece of
-    work repeats it. One with several runs each once a round, after `between`.
+    Contenders take turns within each round, so that a drifting clock moves them all alike. A round repeats a
+    contender's calls to fill its time, unless there is a `between`: then it runs that, and each call once.
     """
     finish = torch.get_device_module(device).synchronize
 
@@ -37,14 +37,16 @@ def wall_times(
     batches = dict(works)
     for name, calls in works.items():
         timed(calls)
-        if len(calls) == 1:
-            count = max(1, min(CALLS, int(ROUND_SECONDS[device.type == "cuda"] / timed([*calls] * 3))))
-            batches[name] = [*calls] * count
+        if between is None:
+            count = min(CALLS, int(ROUND_SECONDS[device.type == "cuda"] / timed([*calls] * 3)))
+            batches[name] = [*calls] * max(1, count // len(calls))
     rounds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(ROUNDS):
         for name, calls in batches.items():
             if between:
                 between()
+            elif device.type == "cpu":  # or the contender before would decide what this one finds in the cache
+                calls[0]()
             rounds[name].append(timed(calls))
     return {name: 1e6 * median(seconds) for name, seconds in rounds.items()}
 
