@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from opreg import ops
 from opreg.backends.torch import routing as fallback
@@ -48,6 +49,14 @@ def test_routes_as_transformers_does(family, device):
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_the_form_for_a_cpu_routes_as_the_traced_one_does(sample):
+def test_the_form_for_a_cpu_routes_as_the_traced_one_does(sample, monkeypatch):
     args = catalog.find("moe_route").positional(**SAMPLES[sample](Make(torch.device("cpu"), torch.float32)))
-    torch.testing.assert_close(fallback.moe_route_on_cpu(*args), fallback.moe_route(*args), equal_nan=True)
+    traced = make_fx(lambda: fallback.moe_route(*args))()
+    monkeypatch.setattr(fallback, "FEWEST_POOLED", 1)
+    torch.testing.assert_close(fallback.moe_route(*args), traced(), equal_nan=True)
+
+
+def test_a_saturated_sigmoid_keeps_its_gradient(device):
+    logits = torch.tensor([[20.0, 0.0]], device=device, requires_grad=True)
+    ops.moe_route(logits, 1, score="sigmoid", normalize=False)[0].sum().backward()
+    torch.testing.assert_close(logits.grad[0, 0], (-logits.detach()[0, 0]).exp(), rtol=1e-5, atol=0)

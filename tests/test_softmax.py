@@ -98,3 +98,16 @@ def test_a_cpu_gives_the_same_result_in_blocks(dtype):
     mask[1] = False
     y = opreg.ops.softmax(x, mask, biases, scale=0.5, causal=True)
     assert_close([y], [reference(x.double(), mask, [bias.double() for bias in biases], scale=0.5, causal=True)], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_of_minus_infinity_has_zero_derivatives_and_changes_no_other_row(device, dtype):
+    def derivatives(x):
+        y = opreg.ops.softmax(x.requires_grad_())
+        (first,) = torch.autograd.grad(y[:, 0].sum(), x, create_graph=True)
+        return torch.stack((y, first, *torch.autograd.grad(first[:, 1].sum(), x)))
+
+    x = torch.randn(3, 40).to(device, dtype)
+    found = derivatives(torch.cat((x, torch.full_like(x[:1], -torch.inf))))
+    assert found[:, :3].equal(derivatives(x))
+    assert not found[:, 3].any()

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from opreg.backends.torch import for_cpu
 from opreg.backends.torch import routing as fallback
+from opreg.core.call import Call
 from opreg.core.problem import Gradient, Gradients, Grads, On
 from opreg.ops.common import gpu_modules
 from opreg.problems import routing as problems
@@ -75,4 +76,9 @@ def moe_route(
     return fallback.moe_route(logits, top_k, score, normalize, bias, groups, top_groups, scale)
 
 
-moe_route.register("torch")(for_cpu(lambda call: fallback.moe_route_on_cpu))
+def _has_bare_sigmoids(call: Call) -> bool:
+    """Autograd would take their derivative from 1 - y, which cancels. The op's own backward does not."""
+    return call.argument("score") == "sigmoid" and not call.argument("normalize")
+
+
+moe_route.register("torch")(for_cpu(lambda call: fallback.moe_route, _has_bare_sigmoids))

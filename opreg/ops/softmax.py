@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg.backends.torch import in_float32_blocks
 from opreg.backends.torch import softmax as fallback
-from opreg.core.call import find_tensors
+from opreg.core.call import Call, find_tensors
 from opreg.core.catalog import Planner
 from opreg.core.problem import Gradient, Gradients, Grads, Needs, On
 from opreg.core.spec import TensorSpec, arithmetic_dtype
@@ -80,10 +80,17 @@ def softmax(
         tensor([[0.5000, 0.0000, 0.5000, 0.0000],
                 [0.3333, 0.0000, 0.3333, 0.3333]])
     """
+    if fallback.is_plain(x, mask, bias, scale, causal):
+        return fallback.plain_softmax(x)
     return fallback.softmax(x, mask, bias, scale, causal)
 
 
-softmax.register("torch")(Planner(lambda call: fallback.eager_softmax, fills_outputs=False, any_size=True))
+def _declines(call: Call) -> str | None:
+    is_builtin = call.device.type == "cpu" and call.recording and fallback.is_plain(*call.args)
+    return "the fallback is torch's own softmax" if is_builtin else None
+
+
+softmax.register("torch")(Planner(lambda call: fallback.eager_softmax, _declines, fills_outputs=False, any_size=True))
 softmax_backward.register("torch")(
     in_float32_blocks(fallback.backward_of_block, lambda call: not fallback.is_bare(*call.args))
 )

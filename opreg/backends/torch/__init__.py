@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.core.call import Call, as_result, as_tuple
+from opreg.core.call import PLAIN, Call, as_result, as_tuple
 from opreg.core.catalog import OpFunction, Planner
 from opreg.core.spec import TensorSpec, arithmetic_dtype
 
 # Elements that a CPU processes at a time, so that each pass after the first finds them in cache.
 BLOCK = 1 << 19
 # From this many blocks on, whole float32 copies cost a training step more than working the forward out again does.
-MANY_BLOCKS = 8
+MANY_BLOCKS = 2
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,6 +44,11 @@ def for_cublas(x: Tensor) -> Tensor:
 def sum_rows(x: Tensor, like: Tensor | TensorSpec) -> Tensor:
     """Sum `x` to the shape and dtype of `like`, as for the gradient of a weight or a bias."""
     return cast(x.sum_to_size(like.shape), like.dtype)
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Whether a fallback may read `x`'s values, and use what is quick on a CPU but may not trace or transform."""
+    return torch_private.is_eager() and x.is_cpu and type(x) in PLAIN
 
 
 def exceeds_block(x: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opreg import torch_private
+from opreg.backends.torch import is_eager_on_cpu
 
 RUN = 128  # the elements of a row that `first_largest` reduces to one
 FEWEST_ELEMENTS = 1 << 16  # with fewer, the further calls cost more than they save
@@ -12,7 +12,7 @@ FEWEST_ELEMENTS = 1 << 16  # with fewer, the further calls cost more than they s
 def first_largest(x: Tensor) -> tuple[Tensor, Tensor]:
     """`x.max(-1, keepdim=True)`. `amax` finds the first run that holds the largest value, and only that is searched."""
     width = x.shape[-1]
-    if not (x.is_cpu and torch_private.is_eager() and x.numel() >= FEWEST_ELEMENTS and width >= 8 * RUN):
+    if not (is_eager_on_cpu(x) and x.numel() >= FEWEST_ELEMENTS and width >= 8 * RUN):
         return x.max(-1, keepdim=True)
     whole = width // RUN * RUN
     run = x[..., :whole].unflatten(-1, (-1, RUN)).amax(-1).argmax(-1, keepdim=True)

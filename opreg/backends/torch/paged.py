@@ -8,8 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from opreg import torch_private
-from opreg.backends.torch import BLOCK, cast, upcast, varlen, without_autocast
+from opreg.backends.torch import BLOCK, cast, is_eager_on_cpu, upcast, varlen, without_autocast
 from opreg.backends.torch.quantization_cpu import fp8_as_half
 from opreg.kernels.replay import ceil_div
 from opreg.problems.paged import FP8, FP8_MAX, CacheWrite, Paged, Scale
@@ -25,7 +24,7 @@ def _number(scale: float | Tensor, beside: Tensor) -> float | Tensor:
 
 def _scaled(rows: Tensor, scale: float | Tensor, q: Tensor) -> Tensor:
     """Rows of a cache, upcast and scaled."""
-    x = upcast(fp8_as_half(rows) if rows.dtype == FP8 and rows.is_cpu and torch_private.is_eager() else rows, q)
+    x = upcast(fp8_as_half(rows) if rows.dtype == FP8 and is_eager_on_cpu(rows) else rows, q)
     return x * _number(scale, x) if _scales(scale) else x
 
 

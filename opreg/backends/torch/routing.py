@@ -4,18 +4,12 @@ Experts are ranked by *keys* that do not depend on how a backend's exponential r
 logits, which have the scores' order. With one they are computed in float64, and then rounded to float32.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, upcast
-from opreg.backends.torch.softmax import eager_softmax, softmax
-
-Best = Callable[[Tensor, int], Tensor]
-Softmax = Callable[[Tensor, None, None, float, bool], Tensor]
+from opreg.backends.torch import cast, is_eager_on_cpu, upcast
+from opreg.backends.torch.softmax import plain_softmax
 
 MOST_PASSES = 30  # over the keys. For a few tokens, a sort takes about as long as this many
 FEWEST_POOLED = 1024  # keys. Fewer are quicker to sort
@@ -38,18 +32,18 @@ def _keys(x: Tensor, bias: Tensor | None, score: str) -> Tensor:
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
-    """The indices of each row's largest keys, in order. `topk` would break ties in any way."""
+    """The indices of each row's largest keys, in order. It may overwrite the keys. `topk` has no rule for ties."""
+    if is_eager_on_cpu(keys) and count <= MOST_PASSES and keys.numel() >= FEWEST_POOLED:
+        return _best_by_elimination(keys, count)
     return keys.argsort(dim=1, descending=True, stable=True)[:, :count].clone(memory_format=torch.contiguous_format)
 
 
 def _best_by_elimination(keys: Tensor, count: int) -> Tensor:
-    """`_best` for a CPU, by taking out the largest key again and again. It overwrites the keys.
+    """`_best` for a CPU, by taking out the largest key again and again.
 
     `argmax` compares one key at a time. A pooling whose channels are the tokens compares a vector of them, and also
     gives the first of equal keys.
     """
-    if count > MOST_PASSES or keys.numel() < FEWEST_POOLED:
-        return _best(keys, count)
     planes, found = keys[None, :, :, None].contiguous(memory_format=torch.channels_last), list[Tensor]()
     for _ in range(count):
         if found:
@@ -63,39 +57,35 @@ def _sum_of_best_two(grouped: Tensor) -> Tensor:
     return _finite(first + grouped.scatter(2, place[:, :, None], -torch.inf).amax(2))
 
 
-def _in_best_groups(keys: Tensor, groups: int, top_groups: int, biased: bool, best: Best) -> Tensor:
+def _in_best_groups(keys: Tensor, groups: int, top_groups: int, biased: bool) -> Tensor:
     """The keys, with -inf outside the best groups."""
     grouped = keys.unflatten(1, (groups, keys.shape[1] // groups))
     worth = _sum_of_best_two(grouped) if biased else grouped.amax(2)
-    penalty = torch.full_like(worth, -torch.inf).scatter(1, best(worth, top_groups), 0)
+    penalty = torch.full_like(worth, -torch.inf).scatter(1, _best(worth, top_groups), 0)
     return (grouped + penalty[:, :, None]).flatten(1)
 
 
-def _shares(x: Tensor, score: str, softmax: Softmax = softmax) -> Tensor:
+def _shares(x: Tensor, score: str) -> Tensor:
     """Each score over its row's sum. Working from logarithms needs no epsilon, however small the scores are."""
-    return softmax(x if score == "softmax" else F.logsigmoid(x), None, None, 1, False)
+    return plain_softmax(x if score == "softmax" else F.logsigmoid(x))
 
 
 def moe_route(
     logits: Tensor, top_k: int, score: str, normalize: bool, bias: Tensor | None, groups: int | None,
-    top_groups: int | None, scale: float, best: Best = _best, softmax: Softmax = softmax,
+    top_groups: int | None, scale: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     x = upcast(logits)
     keys = _keys(x.detach(), bias, score)
     if groups and top_groups and top_groups < groups:
-        keys = _in_best_groups(keys, groups, top_groups, bias is not None, best)
-    experts = best(keys, top_k)
+        keys = _in_best_groups(keys, groups, top_groups, bias is not None)
+    experts = _best(keys, top_k)
     if normalize:
-        weights = _shares(x.gather(1, experts), score, softmax)
+        weights = _shares(x.gather(1, experts), score)
     elif score == "softmax":
-        weights = _shares(x, score, softmax).gather(1, experts)
+        weights = _shares(x, score).gather(1, experts)
     else:
         weights = x.gather(1, experts).sigmoid()
     return weights if scale == 1 else weights * scale, experts
-
-
-# For eager calls on a CPU, whose derivative comes from the op's own backward.
-moe_route_on_cpu = partial(moe_route, best=_best_by_elimination, softmax=eager_softmax)
 
 
 def moe_route_backward(

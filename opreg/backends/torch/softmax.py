@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import blocks, cast, exceeds_block, upcast
+from opreg.backends.torch import blocks, cast, exceeds_block, is_eager_on_cpu, upcast
 from opreg.core.spec import arithmetic_dtype
 from opreg.problems.softmax import Bias, as_list
 
@@ -40,9 +40,19 @@ def softmax(x: Tensor, mask: Tensor | None, bias: Bias, scale: float, causal: bo
     return cast(terms / torch.where(total == 0, 1, total), x.dtype)
 
 
+def is_plain(x: Tensor, mask: Tensor | None, bias: Bias, scale: float, causal: bool) -> bool:
+    """Whether the scores are `x` itself."""
+    return mask is None and bias is None and scale == 1 and not causal
+
+
+def plain_softmax(x: Tensor) -> Tensor:
+    """`softmax` of `x` itself. On a CPU that is torch's own, whose derivative costs no call into Python."""
+    return _normalized(x) if is_eager_on_cpu(x) else softmax(x, None, None, 1, False)
+
+
 def eager_softmax(x: Tensor, mask: Tensor | None, bias: Bias, scale: float, causal: bool) -> Tensor:
     """`softmax` through `torch.softmax`, for calls whose derivative comes from the op's own backward."""
-    if not x.is_cpu or (mask is None and bias is None and scale == 1 and not causal):
+    if not x.is_cpu or is_plain(x, mask, bias, scale, causal):
         return cast(_normalized(scores_of(x, mask, bias, scale, causal)), x.dtype)
     keep, biases = kept(mask, causal and x.ndim > 1, x.shape[-2:], x.device), as_list(bias)
     if not exceeds_block(x):
@@ -69,9 +79,12 @@ def _scores_on_cpu(x: Tensor, keep: Tensor | None, scale: float, *biases: Tensor
 def _normalized(scores: Tensor) -> Tensor:
     y = torch.softmax(scores, -1)
     # torch gives NaN for a fully masked row. On a CPU, checking the first column for NaN is cheaper than the fix.
-    if y.numel() and not (y.is_cpu and (first := y.select(-1, 0)).equal(first)):
-        y.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
-    return y
+    if not y.numel() or (y.is_cpu and (first := y.select(-1, 0)).equal(first)):
+        return y
+    is_masked = scores.amax(-1, keepdim=True) == -torch.inf
+    if y.requires_grad:  # the backward must not see that NaN either
+        return torch.softmax(scores.masked_fill(is_masked, 0), -1).masked_fill(is_masked, 0)
+    return y.masked_fill_(is_masked, 0)
 
 
 def is_bare(grad: Tensor, y: Tensor, scale: float, bias_shape: Sequence[int] | None, *rest: object) -> bool:
