@@ -32,12 +32,15 @@ def _rms_norm_in_place(call: Call) -> OpFunction:
     problem = call.problem
     rows = problem.x if problem.residual is None else problem.residual
     eps = torch.tensor(float(problem.eps), dtype=arithmetic_dtype(rows), device="cpu")
-    inverse_width = 1 / int(rows.shape[-1])
+    inverse_width, takes_vector_norm = 1 / int(rows.shape[-1]), _suits_vector_norm(call)
 
     def normed(x: Tensor, weight: Tensor | None, weight_offset: float, dtype: torch.dtype) -> Tensor:
         wide = upcast(x)
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        rstd = torch.addcmul(eps, length, length, value=inverse_width).rsqrt_()
+        if takes_vector_norm:
+            length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+            rstd = torch.addcmul(eps, length, length, value=inverse_width).rsqrt_()
+        else:
+            rstd = torch.add(eps, wide.square().sum(-1, keepdim=True), alpha=inverse_width).rsqrt_()
         y = x * rstd if wide is x else wide.mul_(rstd)
         if weight is not None:
             y.mul_(upcast(weight, x) + weight_offset if weight_offset else weight)
@@ -56,12 +59,12 @@ def _rms_norm_in_place(call: Call) -> OpFunction:
 
 
 def _suits_vector_norm(call: Call) -> bool:
-    """Training in float32 stays with the builtin, whose sum is a little more exact."""
+    """Training in float32 takes the sum of the squares, which costs a temporary and is a little more exact."""
     x = call.problem.x
-    return 0 < x.shape[-1] <= MAX_VECTOR_NORM_WIDTH and x.stride(-1) == 1 and (not call.recording or x.itemsize == 2)
+    return bool(x.shape[-1] <= MAX_VECTOR_NORM_WIDTH) and (not call.recording or x.itemsize == 2)
 
 
-rms_norm_on_cpu = for_cpu(_rms_norm_in_place, _suits_vector_norm)
+rms_norm_on_cpu = for_cpu(_rms_norm_in_place, lambda call: call.args[0].shape[-1] > 0 and call.args[0].stride(-1) == 1)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
