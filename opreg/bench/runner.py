@@ -114,7 +114,13 @@ class Job:
         if graphed:
             # A graph cannot hold a peer that synchronises, so the host's clock times it.
             waiting = {n: works.pop(n) for n in list(works) if getattr(self.contenders.get(n), "synchronises", False)}
-            times = {name: device_time(calls) for name, calls in works.items()} | wall_times(waiting, make.device)
+            times = {}
+            for name, calls in works.items():
+                try:
+                    times[name] = device_time(calls)
+                except torch.OutOfMemoryError as error:  # a fallback may need far more memory in a graph
+                    failures[name] = f"{type(error).__name__}: {error}"
+            times |= wall_times(waiting, make.device)
         else:
             times = wall_times(works, make.device, catalog.forget_sizes if self.measure == "unseen" else None)
         baseline = min(times.pop(name) for name in baselines)
