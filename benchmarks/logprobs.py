@@ -68,9 +68,10 @@ def report(shape, contenders):
             pairs = zip(work(), step(CONTENDERS["opreg"], *arguments))
             assert all((a - b).float().norm() < 0.05 * b.float().norm() for a, b in pairs), "it differs from opreg"
             steps[name] = work
-    times = wall_times({name: [work] for name, work in {"GEMMs": partial(gemms, *arguments), **steps}.items()}, DEVICE)
-    for name, us in times.items():
-        memory = {"MiB": peak_bytes(steps[name], DEVICE) >> 20} if name in steps else {}
+    for name, work in {"GEMMs": partial(gemms, *arguments), **steps}.items():
+        # Each runs alone, at the clock that its own power draw allows. In turns, each would get the last one's.
+        us = wall_times({name: [work]}, DEVICE)[name]
+        memory = {"MiB": peak_bytes(work, DEVICE) >> 20} if name in steps else {}
         measurements.record("logprobs", "{} x {} x {}".format(*shape), name, ms=us / 1e3, **memory)
 
 

@@ -10,7 +10,7 @@ from opreg.ops.logprobs import register_chunks, slice_gradients, slice_stats
 from opreg.problems.logprobs import SLICE, Chunk
 from opreg.problems.loss import VANISHING
 
-THREADS, BLOCKS_PER_SM = 128, 8
+THREADS, BLOCKS_PER_SM = 128, 10
 
 
 def _launch(kernel: str, chunk: Chunk, **arguments: object) -> list[Launch]:
