@@ -15,7 +15,7 @@ from opreg.tools.verify import verify
 if TYPE_CHECKING:
     from opreg.patching import PatchReport, patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accelerator",
