@@ -4,6 +4,8 @@ Experts are ranked by *keys* that do not depend on how a backend's exponential r
 logits, which have the scores' order. With one they are computed in float64, and then rounded to float32.
 """
 
+import operator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,7 +61,9 @@ def _sum_of_best_two(grouped: Tensor) -> Tensor:
 
 def _in_best_groups(keys: Tensor, groups: int, top_groups: int, biased: bool) -> Tensor:
     """The keys, with -inf outside the best groups."""
-    grouped = keys.unflatten(1, (groups, keys.shape[1] // groups))
+    # `index` fixes a traced size. Inductor can fail to split a symbolic number of experts into symbolic groups.
+    groups, experts = operator.index(groups), operator.index(keys.shape[1])
+    grouped = keys.unflatten(1, (groups, experts // groups))
     worth = _sum_of_best_two(grouped) if biased else grouped.amax(2)
     penalty = torch.full_like(worth, -torch.inf).scatter(1, _best(worth, top_groups), 0)
     return (grouped + penalty[:, :, None]).flatten(1)
