@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.backends.torch import for_cublas
+from opreg.backends.torch import fits_cublas, for_cublas
 from opreg.backends.torch import linear as fallback
 from opreg.core.call import Call, find_tensors
 from opreg.core.catalog import OPS, OpFunction, Planner
@@ -57,6 +57,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         torch.Size([2, 1, 256])
     """
     return fallback.linear(x, weight, bias)
+
+
+def _autograd_suffices(call: Call) -> str | None:
+    """Where a tensor does not fit cuBLAS, the gradient may not either. Only the op's own backward would copy it."""
+    return "cuBLAS takes every tensor as it is" if all(map(fits_cublas, call.tensors)) else None
+
+
+linear.register("torch")(Planner(lambda call: fallback.linear, _autograd_suffices, fills_outputs=False, any_size=True))
 
 
 def _fused_sharding(x: Tensor, *rest: Any) -> Split:

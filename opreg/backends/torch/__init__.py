@@ -34,11 +34,16 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
+def fits_cublas(x: Tensor) -> bool:
+    """cuBLAS takes no stride of 2^31 or more, and torch does not copy to avoid one."""
+    return max(x.stride()) < 1 << 31
+
+
 def for_cublas(x: Tensor) -> Tensor:
-    """`x`, copied if it has a stride of 2^31 or more. cuBLAS takes none, and torch does not copy to avoid one."""
+    """`x`, copied unless it `fits_cublas`."""
     if x.is_contiguous() or not torch_private.is_eager():  # a tracer would turn the test into a limit on dynamic sizes
         return x
-    return x.contiguous() if max(x.stride()) >= 1 << 31 else x
+    return x if fits_cublas(x) else x.contiguous()
 
 
 def sum_rows(x: Tensor, like: Tensor | TensorSpec) -> Tensor:
