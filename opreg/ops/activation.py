@@ -289,8 +289,7 @@ def _suits_bias_act(call: Call) -> bool:
 
 
 def _suits_gate(call: Call) -> bool:
-    upcasts = call.argument("bias") is not None or call.problem.activation == "sigmoid"
-    return not call.recording or (upcasts and copies_much(call.args[0]))
+    return not call.recording or (call.argument("bias") is not None and copies_much(call.args[0]))
 
 
 bias_act.register("torch")(for_cpu(lambda call: on_cpu.activated, _suits_bias_act))
