@@ -191,3 +191,10 @@ def test_float16_with_large_gradients_of_the_logits(options, backend, device):
     ours = opreg.get_op("linear_cross_entropy", backend)(*leaves, labels, **options)
     theirs = linear_reference(*[leaf.double() for leaf in leaves], labels, **options)
     assert_close(*[torch.autograd.grad(loss, leaves) for loss in (ours, theirs)], torch.float16)
+
+
+def test_an_unlikely_label_among_many_classes_keeps_its_gradient_exact(device):
+    weight, labels = Make(device, torch.float32).normal(50_000, 32).requires_grad_(), torch.arange(32, device=device)
+    op = opreg.get_op("linear_cross_entropy", backend="torch")
+    (found,) = torch.autograd.grad(op(torch.eye(32, device=device), weight, labels, reduction="sum"), weight)
+    torch.testing.assert_close(found.diagonal(), weight.detach().softmax(0).diagonal() - 1, rtol=2**-22, atol=0)

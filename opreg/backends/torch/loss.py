@@ -147,10 +147,11 @@ def _slopes(scores: Tensor, chosen: Tensor, options: Options) -> tuple[Tensor, A
     """The derivatives of each row's loss by its scores, and the `mass` that `problems.loss.CrossEntropy` describes."""
     probabilities, smoothing = scores.softmax(-1), options.label_smoothing
     label_weight, class_weight = _weights(chosen, options, scores.dtype)
-    # The label's probability less 1 would cancel, so the other classes' are added up instead.
-    is_plain = not (smoothing or options.z_loss) and options.class_weight is None
+    is_plain, own = not (smoothing or options.z_loss) and options.class_weight is None, probabilities.gather(-1, chosen)
     slopes = _scatter(probabilities if is_plain else probabilities.clone(), chosen, 0.0)
-    slopes = _scatter(slopes, chosen, -slopes.sum(-1, keepdim=True))
+    # A likely label's probability less 1 would cancel, so the other classes' are added up instead. For an unlikely one
+    # that sum is the less exact, since it has all the error of the softmax's divisor.
+    slopes = _scatter(slopes, chosen, torch.where(own > 0.5, -slopes.sum(-1, keepdim=True), own - 1))
     if is_plain:
         return slopes, 1.0
     on_label = (1 - smoothing) * label_weight
