@@ -24,6 +24,15 @@ def test_bench_prints_json(capsys):
     assert rows[1]["bytes"] == 2 * rows[0]["bytes"]
 
 
+def test_bench_times_a_right_backend_that_differs_from_an_inexact_fallback(capsys, monkeypatch):
+    def inexact(name, **arguments):
+        return lambda: 1.1 * opreg.get_op(name)(**arguments)
+
+    monkeypatch.setattr("opreg.bench.runner.plain_fallback", inexact)
+    assert main(["bench", "rotary_emb", "--tokens", "2", "--measure", "forward", "--only", "opreg"]) == 0
+    assert "failed" not in capsys.readouterr().out
+
+
 def test_bench_does_not_time_a_wrong_backend(capsys, register):
     register(opreg.ops.rotary_emb, "wrong", lambda x, *args, **kwargs: x.clone())
     assert main(["bench", "rotary_emb", *QUICK]) == 1

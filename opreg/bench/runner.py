@@ -14,10 +14,13 @@ from opreg.bench.contenders import Contender, op_of, own, plain_fallback
 from opreg.bench.timing import Work, device_time, wall_times
 from opreg.core import catalog
 from opreg.core.numerics import TOLERANCE, is_continuous
+from opreg.core.preference import AUTO
 from opreg.dispatch.autograd import saved_names
+from opreg.testing.cell import Cell
 from opreg.testing.compare import formula_error, same_bits, worst_error
 from opreg.testing.samples import Arguments, Make, Record, Sized, differentiable, record_of, tensors_in
 from opreg.testing.step import backward, returned, with_leaves
+from opreg.testing.values import values
 
 ROTATION_BYTES = 400e6  # several times any L2
 # A CPU learns the branches that a small input takes, and then `topk` runs five times as fast as on new values.
@@ -106,7 +109,11 @@ class Job:
                 if reason := _why_declined(contender, sets):
                     declined[name] = reason
                 elif (trial := self._first_inputs(results).run(contender)) is not None:
-                    _verify(trial, truth, self.dtype, 1 if op_of(contender) else PEER_ALLOWANCE, allowances)
+                    try:
+                        _verify(trial, truth, self.dtype, 1 if op_of(contender) else PEER_ALLOWANCE, allowances)
+                    except ValueError:
+                        if not self._passes_the_matrix(contender):
+                            raise
                     works[name] = [work for inputs in sets if (work := inputs.work(contender))]
             except Exception as error:  # one broken contender should not cost the others their figures
                 failures[name] = f"{type(error).__name__}: {error}"
@@ -133,6 +140,17 @@ class Job:
             return [(0.0, 0.0)] * len(truth)
         rounded = self._first_inputs(results).run(lambda **arguments: partial(plain, **arguments)) or ()
         return [formula_error(x, exact) if is_continuous(x) else (0.0, 0.0) for x, exact in zip(rounded, truth)]
+
+    def _passes_the_matrix(self, contender: Contender) -> bool:
+        """Whether it is a backend that the matrix accepts on this call. That takes float64, so it comes last."""
+        if op := op_of(contender):
+            arguments = self.build(self._make(), self.tokens)
+            cell = Cell(values, self.op, AUTO, self.dtype)
+            expected = cell.expected(arguments, None if MEASURES[self.measure].backward else [])
+            with suppress(AssertionError):
+                expected.assert_met(expected.step.run(op))
+                return True
+        return False
 
     def warm(self) -> None:
         """Compile what `run` will need, in any process."""
