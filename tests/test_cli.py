@@ -1,9 +1,12 @@
 import json
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 import opreg
+from opreg.bench import timing
 from opreg.cli import main
 
 QUICK = ["--tokens", "3", "--measure", "forward"]
@@ -22,6 +25,13 @@ def test_bench_prints_json(capsys):
     assert [(row["op"], row["measure"]) for row in rows] == [("rotary_emb", "forward"), ("rotary_emb", "training")]
     assert all({"opreg", "torch", "eager"} <= row["times"].keys() and not row["failures"] for row in rows)
     assert rows[1]["bytes"] == 2 * rows[0]["bytes"]
+
+
+def test_a_lone_baseline_is_repeated_beside_calls_at_unseen_sizes():
+    calls = Counter()
+    works = {"lone": [partial(calls.update, ["lone"])], "unseen": [partial(calls.update, [size]) for size in range(3)]}
+    timing.wall_times(works, torch.device("cpu"), between=lambda: None)
+    assert calls[0] == 1 + timing.ROUNDS and calls["lone"] > 100 * timing.ROUNDS
 
 
 def test_bench_times_a_right_backend_that_differs_from_an_inexact_fallback(capsys, monkeypatch):

@@ -22,7 +22,7 @@ def wall_times(
     """Back-to-back calls and one synchronisation, as the median of rounds.
 
     Contenders take turns within each round, so that a drifting clock moves them all alike. A round repeats a
-    contender's calls to fill its time, unless there is a `between`: then it runs that, and each call once.
+    contender's calls to fill its time. With a `between` it runs that first, and repeats only a lone call.
     """
     finish = torch.get_device_module(device).synchronize
 
@@ -37,7 +37,7 @@ def wall_times(
     batches = dict(works)
     for name, calls in works.items():
         timed(calls)
-        if between is None:
+        if between is None or len(calls) == 1:
             count = min(CALLS, int(ROUND_SECONDS[device.type == "cuda"] / timed([*calls] * 3)))
             batches[name] = [*calls] * max(1, count // len(calls))
     rounds: dict[str, list[float]] = {name: [] for name in works}
