@@ -8,8 +8,9 @@ kernels='^(assert_|attention_|column_sums|copy_bias|experts_|linear_|logit_gradi
 kernels+='|dequantize|paged_|pointwise|quantize|rotary|route_|row_losses|sample|softmax_|sum_columns|total_loss|varlen_|write_'
 kernels+='|logprobs_|slice_|triangle_|project|position_sums|sort_pairs|sum_by_token|gate_backward|(matrix|bias|weight)_gradients)'
 tests='(values or -writes- or views or strided_gradients or empty or generated or against_a_cpu or chunks_of) and not torch'
-# racecheck aborts inside cuBLAS's half-precision kernels, which these cells use as their reference.
-[ "$1" = memcheck ] || tests+=' and not linear and not logprobs and not (matmul and (float16 or generated))'
+# racecheck aborts inside cuBLAS's half-precision kernels, which these cells call or use as their reference.
+with_cublas='linear or logprobs or moe_experts or triangle or (matmul and (float16 or generated))'
+[ "$1" = memcheck ] || tests+=" and not ($with_cublas)"
 # With torch's caching allocator, a stray access would land in memory that the process owns.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 sanitized=(compute-sanitizer --tool "$1" --target-processes all --error-exitcode 1 --kernel-name "regex=$kernels" python)

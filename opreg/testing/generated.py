@@ -5,6 +5,7 @@ incoming gradients, other subsets of gradients, unused results, and in other mod
 or a library's cache that ignores a stride serves the wrong call, and shows. Every backend gets the same cases.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -88,7 +89,7 @@ def _with_graph_of_gradients(cell: Cell, expected: Expected) -> None:
 
 
 def _graphed(cell: Cell, expected: Expected) -> None:
-    if cell.device.type != "cuda":
+    if cell.device.type != "cuda" or os.getenv("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # a capture needs that cache
         return _eager(cell, expected)
     expected.step.run(cell.op)  # cuBLAS and cuDNN cannot start up in a capture
     graph = torch.cuda.CUDAGraph()
