@@ -43,12 +43,13 @@ class Results:
         above, below = (float(self.figure(machine, key.format(part))) for part in (numerator, denominator))
         return f"{above / below:.1f}"
 
-    def table(self, pattern, device="cuda", **choices):
+    def table(self, pattern, device="cuda", requires=None, **choices):
         """A table of the figures whose keys match `pattern`, from each machine with such a device.
 
         The values of the field `{column}` are the columns, and those of capitalised fields tell the rows apart. The
         values of any other field share a cell. A field takes whatever one part of a key holds, unless `choices` has a
-        list of its values, or a dictionary from those to labels. Such a value may span several parts.
+        list of its values, or a dictionary from those to labels. Such a value may span several parts. A row
+        with no figure in the column `requires` is left out.
         """
         fields = FIELD.findall(pattern)
         heads = [field for field in fields if field[0].isupper()]
@@ -73,6 +74,7 @@ class Results:
                     found = dict(zip(fields, match.groups()))
                     row = rows[(machine, *(found[field] for field in heads))]
                     row[found["column"]][tuple(found[field] for field in shared)] = figure
+        rows = {labels: row for labels, row in rows.items() if requires is None or requires in row}
         if not rows:
             return "No figure is on record yet."
 
