@@ -128,7 +128,7 @@ def test_a_row_outside_the_table_asserts_on_a_gpu(gpu, backend, python, bad):
 
 
 def test_large_inputs_on_a_cpu_go_block_by_block(monkeypatch):
-    monkeypatch.setattr("opreg.backends.torch.BLOCK", 100)
+    monkeypatch.setattr("opreg.backends.torch.cpu.BLOCK", 100)
     make = Make(torch.device("cpu"), torch.bfloat16)
     for table in [(7, 8), (3, 7, 8), (1, 5, 1, 8)]:
         x, cos, sin = make.normal(3, 5, 7, 16), make.normal(*table), make.normal(*table)

@@ -14,7 +14,8 @@ from torch import Tensor
 from opreg import sharding
 from opreg.backends.torch import activation as fallback
 from opreg.backends.torch import activation_cpu as on_cpu
-from opreg.backends.torch import copies_much, exceeds_block, for_cpu, in_float32_blocks, upcast
+from opreg.backends.torch import upcast
+from opreg.backends.torch.cpu import copies_much, exceeds_block, for_cpu, in_float32_blocks
 from opreg.core.call import Call
 from opreg.core.catalog import Planner
 from opreg.core.checks import Expect

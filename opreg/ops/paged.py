@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.backends.torch import for_cpu
 from opreg.backends.torch import paged as fallback
+from opreg.backends.torch.cpu import for_cpu
 from opreg.ops.common import split_by_heads
 from opreg.problems import paged as problems
 from opreg.registry import define

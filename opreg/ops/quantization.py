@@ -26,8 +26,9 @@ from math import lcm, prod
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import for_cpu, quantization_cpu
 from opreg.backends.torch import quantization as fallback
+from opreg.backends.torch import quantization_cpu
+from opreg.backends.torch.cpu import for_cpu
 from opreg.ops.common import gpu_modules, is_large
 from opreg.problems import quantization as problems
 from opreg.problems.quantization import FORMATS, Block, Blockwise, Dequantization

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from opreg.backends.torch import for_cpu
 from opreg.backends.torch import routing as fallback
+from opreg.backends.torch.cpu import for_cpu
 from opreg.core.call import Call
 from opreg.core.problem import Gradient, Gradients, Grads, On
 from opreg.ops.common import gpu_modules

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.backends.torch import exceeds_block, for_cpu
 from opreg.backends.torch import sampling as fallback
+from opreg.backends.torch.cpu import exceeds_block, for_cpu
 from opreg.core.call import find_tensors
 from opreg.ops.common import gpu_modules
 from opreg.problems import sampling as problems

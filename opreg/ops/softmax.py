@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import in_float32_blocks
 from opreg.backends.torch import softmax as fallback
+from opreg.backends.torch.cpu import in_float32_blocks
 from opreg.core.call import Call, find_tensors
 from opreg.core.catalog import Planner
 from opreg.core.problem import Gradient, Gradients, Grads, Needs, On

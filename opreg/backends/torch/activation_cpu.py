@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import activation as fallback
-from opreg.backends.torch import blocks, cast, exceeds_block, upcast
+from opreg.backends.torch import cast, upcast
 from opreg.backends.torch.activation import ACTIVATIONS, SATURATED, halves, rounds_once_as_it_is
+from opreg.backends.torch.cpu import blocks, exceeds_block
 from opreg.core.spec import arithmetic_dtype
 
 _aten = torch.ops.aten

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import is_eager_on_cpu
+from opreg.backends.torch.cpu import is_eager_on_cpu
 
 RUN = 128  # the elements of a row that `first_largest` reduces to one
 FEWEST_ELEMENTS = 1 << 16  # with fewer, the further calls cost more than they save

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import BLOCK, cast, upcast, without_autocast
+from opreg.backends.torch import cast, upcast, without_autocast
 from opreg.backends.torch.activation import ACTIVATIONS
 from opreg.backends.torch.attention import product
+from opreg.backends.torch.cpu import BLOCK
 from opreg.backends.torch.experts_groups import Groups, group
 from opreg.problems.experts import SWIGLU_SLOPE, Experts
 

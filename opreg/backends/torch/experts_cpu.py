@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import BLOCK, blocks, cast, upcast
+from opreg.backends.torch import cast, upcast
 from opreg.backends.torch.activation import ACTIVATIONS
 from opreg.backends.torch.attention import product
+from opreg.backends.torch.cpu import BLOCK, blocks
 from opreg.backends.torch.experts import halves
 from opreg.core.call import Call
 from opreg.core.catalog import Planner

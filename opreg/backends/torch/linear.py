@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import BLOCK, cast, for_cublas, quantization, without_autocast
+from opreg.backends.torch import cast, for_cublas, quantization, without_autocast
 from opreg.backends.torch.activation import gated
+from opreg.backends.torch.cpu import BLOCK
 from opreg.core.spec import arithmetic_dtype
 from opreg.problems.linear import FEW_TOKENS, Biases, Weights, layers, result_dtype
 from opreg.problems.quantization import Block

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import cpu_blocks
 from opreg.backends.torch.argmax import first_largest
+from opreg.backends.torch.cpu import cpu_blocks
 from opreg.backends.torch.loss import Softmax, scores_of, through_cap
 from opreg.problems.logprobs import SLICE, Stats
 from opreg.problems.loss import VANISHING, Options

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.backends.torch import cast, cpu_blocks, upcast
+from opreg.backends.torch import cast, upcast
+from opreg.backends.torch.cpu import cpu_blocks
 from opreg.core.spec import arithmetic_dtype
 from opreg.problems.loss import VANISHING, Options
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opreg import torch_private
-from opreg.backends.torch import cast, copies_much, for_cpu, in_float32_blocks, sum_rows, upcast
+from opreg.backends.torch import cast, sum_rows, upcast
+from opreg.backends.torch.cpu import copies_much, for_cpu, in_float32_blocks
 from opreg.core.call import Call
 from opreg.core.catalog import OpFunction
 from opreg.core.spec import arithmetic_dtype

@@ -8,7 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import BLOCK, cast, is_eager_on_cpu, upcast, varlen, without_autocast
+from opreg.backends.torch import cast, upcast, varlen, without_autocast
+from opreg.backends.torch.cpu import BLOCK, is_eager_on_cpu
 from opreg.backends.torch.quantization_cpu import fp8_as_half
 from opreg.kernels.replay import ceil_div
 from opreg.problems.paged import FP8, FP8_MAX, CacheWrite, Paged, Scale

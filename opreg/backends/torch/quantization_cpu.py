@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import blocks, cast
+from opreg.backends.torch import cast
+from opreg.backends.torch.cpu import blocks
 from opreg.backends.torch.quantization import from_blocks, in_blocks, over_blocks
 from opreg.problems.quantization import INT4_OFFSET, Block
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import blocks, upcast
+from opreg.backends.torch import upcast
+from opreg.backends.torch.cpu import blocks
 from opreg.core.call import Call, as_result, picker
 from opreg.core.catalog import OpFunction, Planner
 from opreg.core.spec import TensorSpec, arithmetic_dtype

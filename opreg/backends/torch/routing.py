@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opreg.backends.torch import cast, is_eager_on_cpu, upcast
+from opreg.backends.torch import cast, upcast
+from opreg.backends.torch.cpu import is_eager_on_cpu
 from opreg.backends.torch.softmax import plain_softmax
 
 MOST_PASSES = 30  # over the keys. For a few tokens, a sort takes about as long as this many

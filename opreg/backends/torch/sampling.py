@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import blocks, upcast
+from opreg.backends.torch import upcast
 from opreg.backends.torch.argmax import first_largest
+from opreg.backends.torch.cpu import blocks
 from opreg.problems import sampling as problems
 from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
 

@@ -6,7 +6,8 @@ from math import inf
 import torch
 from torch import Tensor
 
-from opreg.backends.torch import blocks, cast, exceeds_block, is_eager_on_cpu, upcast
+from opreg.backends.torch import cast, upcast
+from opreg.backends.torch.cpu import blocks, exceeds_block, is_eager_on_cpu
 from opreg.core.spec import arithmetic_dtype
 from opreg.problems.softmax import Bias, as_list
 
