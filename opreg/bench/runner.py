@@ -109,11 +109,9 @@ class Job:
                 if reason := _why_declined(contender, sets):
                     declined[name] = reason
                 elif (trial := self._first_inputs(results).run(contender)) is not None:
-                    try:
-                        _verify(trial, truth, self.dtype, 1 if op_of(contender) else PEER_ALLOWANCE, allowances)
-                    except ValueError:
-                        if not self._passes_the_matrix(contender):
-                            raise
+                    off = _excess(trial, truth, self.dtype, 1 if op_of(contender) else PEER_ALLOWANCE, allowances)
+                    if off and not self._passes_the_matrix(contender):
+                        raise ValueError(f"a result is off by {off:.2g} of its size")
                     works[name] = [work for inputs in sets if (work := inputs.work(contender))]
             except Exception as error:  # one broken contender should not cost the others their figures
                 failures[name] = f"{type(error).__name__}: {error}"
@@ -198,21 +196,22 @@ def _with_backward(forward: Work, leaves: list[Tensor], incoming: list[Tensor | 
     return *results, *backward(results, leaves, incoming)
 
 
-def _verify(
+def _excess(
     actual: Sequence[Tensor],
     expected: Sequence[Tensor],
     dtype: torch.dtype,
     factor: int,
     allowances: Callable[[], list[tuple[float, float]]],
-) -> None:
-    """Raise unless each tensor is within `factor` times the tolerance, or times what `allowances` gives for it."""
+) -> float | None:
+    """The error of the first tensor that exceeds `factor` times both the tolerance and what `allowances` gives it."""
     for i, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if got.shape != wanted.shape:  # a peer may return the same memory with fewer dimensions
             got = got.as_strided(wanted.shape, wanted.stride())
         if (error := worst_error(got, wanted)) > factor * TOLERANCE[dtype]:
             allowed, floor = allowances()[i]
             if worst_error(got, wanted, floor) > factor * allowed:
-                raise ValueError(f"a result is off by {error:.2g} of its size")
+                return error
+    return None
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
