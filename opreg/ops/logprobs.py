@@ -30,8 +30,8 @@ def slice_stats(
     softcap: float | None, ignore_index: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The `Stats` of each slice of a `Chunk`."""
-    fallback.assert_in_range(labels, classes, ignore_index)
-    return fallback.slice_stats(logits[:, :width], labels, first_class, options_of(logit_scale, softcap, ignore_index))
+    options = options_of(logit_scale, softcap, ignore_index)
+    return fallback.slice_stats(logits[:, :width], labels, first_class, classes, options)
 
 
 @define("_slice_gradients", check=problems.slice_gradients, mutates=("logits",), kernel_modules=_KERNELS)
@@ -126,9 +126,7 @@ def _chunk_stats(
     logits: Tensor, labels: Tensor, width: int, first_class: int, classes: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     """`_slice_stats` with the whole chunk as one slice, since torch code pays for each."""
-    options = options_of(*rest)
-    fallback.assert_in_range(labels, classes, options.ignore_index)
-    return fallback.slice_stats(logits[:, :width], labels, first_class, options, width)
+    return fallback.slice_stats(logits[:, :width], labels, first_class, classes, options_of(*rest), size=width)
 
 
 def _in_chunks(backend: str) -> InChunks:

@@ -30,9 +30,10 @@ def stats_of(logits: Tensor, labels: Tensor, first_class: int, options: Options)
 
 
 def slice_stats(
-    logits: Tensor, labels: Tensor, first_class: int, options: Options, size: int = SLICE
+    logits: Tensor, labels: Tensor, first_class: int, classes: int, options: Options, size: int = SLICE
 ) -> tuple[Tensor, Tensor]:
     """The `Stats` of each slice of `size` classes: the first four as [4, slices, tokens], and argmax."""
+    assert_in_range(labels, classes, options.ignore_index)
     pieces = enumerate(logits.split(size, -1))
     found = [_stats_in_blocks(piece, labels, first_class + i * size, options) for i, piece in pieces]
     return torch.stack([torch.stack(each[:4]) for each in found], 1), torch.stack([each.argmax for each in found])
