@@ -170,6 +170,7 @@ add_record(
         large={
             "many-tokens": partial(_call, tokens=70_001),
             "deepseek-v3-batch": partial(_call, tokens=1000, **_DEEPSEEK_V3),
+            "mixtral-batch": partial(_call, tokens=1001, experts=8, top_k=2, normalize=False),
         },
         invalid={
             "sequences": (given(logits=(2, 3, 8), top_k=2), ValueError, "pass logits.flatten(0, -2)"),

@@ -23,7 +23,7 @@ struct Args {
   float scale;
 };
 
-KERNEL(32 * WARPS) route_backward(const __grid_constant__ Args args) {
+KERNEL(THREADS) route_backward(const __grid_constant__ Args args) {
   const Token token(args.logits);
   T* const d_row = args.d_logits + token.index * token.width;
   const auto write = [&](int expert, float value, bool in_bounds) {
@@ -33,17 +33,17 @@ KERNEL(32 * WARPS) route_backward(const __grid_constant__ Args args) {
   pdl_wait(token.row);
   if (token.index >= args.logits.tokens) return;
 
-  const int k = lane() < args.top_k ? lane() : 0;
+  const int k = token_lane() < args.top_k ? token_lane() : 0;
   const i64 expert = args.experts.of(token).index(k);
   const float grad = args.grad.of(token).number(k, 0.f) * args.scale;
-  const bool has_expert = lane() < args.top_k && u64(expert) < u64(token.width);
+  const bool has_expert = token_lane() < args.top_k && u64(expert) < u64(token.width);
   const float logit = token.logit(expert, has_expert);
   const Weighting weight_of(token, logit, has_expert);
   const float weight = weight_of(logit);
-  const float mean_grad = SIGMOID && !NORMALIZE ? 0.f : warp_sum(has_expert ? weight * grad : 0.f);
+  const float mean_grad = SIGMOID && !NORMALIZE ? 0.f : warp_sum<TOKEN_LANES>(has_expert ? weight * grad : 0.f);
 
   // The row is written as if no expert were chosen, and then the chosen ones' elements once more.
-  for (int other = lane(); other < token.width; other += 32) {
+  for (int other = token_lane(); other < token.width; other += TOKEN_LANES) {
     write(other, ALL_LOGITS_COUNT ? weight_of(token.logit(other)) * -mean_grad : 0.f, true);
   }
   __syncwarp();

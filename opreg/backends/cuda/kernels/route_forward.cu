@@ -1,5 +1,5 @@
-// Chooses each token's experts and weighs them. A warp holds the token's keys in registers, which are those of the
-// fallback, and takes the best that remains `top_k` times.
+// Chooses each token's experts and weighs them. Its lanes hold the token's keys in registers, which are those of the
+// fallback, and take the best that remains `top_k` times.
 //
 // Constants: those of routing.cuh; the operand Bias; GROUPS, each of which has LANES adjacent lanes; and PER_LANE, the
 // experts that a lane holds.
@@ -56,13 +56,13 @@ inline void score_and_bias(float (&keys)[PER_LANE], const float (&bias)[PER_LANE
   } else {
     float row_max = -FLOAT_MAX;
     UNROLLED(i, PER_LANE) if (exists[i]) row_max = fmaxf(row_max, clamped(keys[i]));
-    row_max = warp_max(row_max);
+    row_max = warp_max<TOKEN_LANES>(row_max);
     double row_sum = 0.;
     UNROLLED(i, PER_LANE) {
       scores[i] = exp_of_negative(double(exists[i] ? clamped(keys[i]) : -infinity()) - row_max);
       row_sum += scores[i];
     }
-    const double inverse = reciprocal(warp_sum(row_sum));
+    const double inverse = reciprocal(warp_sum<TOKEN_LANES>(row_sum));
     UNROLLED(i, PER_LANE) scores[i] *= inverse;
   }
   UNROLLED(i, PER_LANE) keys[i] = keys[i] == keys[i] ? float(scores[i] + bias[i]) : keys[i];
@@ -80,8 +80,8 @@ inline bool in_best_groups(const float (&keys)[PER_LANE], int top_groups) {
   const float worth = Bias::present ? clamped(first + second) : first;
   int ahead = 0;
   UNROLLED(group, GROUPS) {
-    const float other = __shfl_sync(~0u, worth, group * LANES);
-    ahead += group < lane() / LANES ? other >= worth : other > worth;
+    const float other = __shfl_sync(~0u, worth, group * LANES, TOKEN_LANES);
+    ahead += group < token_lane() / LANES ? other >= worth : other > worth;
   }
   return ahead < top_groups;
 }
@@ -93,18 +93,18 @@ inline int choose(int (&keys)[PER_LANE], int first, int top_k) {
   for (int k = 0; k < top_k; ++k) {
     int best = keys[0], place = 0;
     UNROLLED(i, PER_LANE) best = max(best, keys[i]);
-    const bool has_best = best == warp_max(best);
+    const bool has_best = best == warp_max<TOKEN_LANES>(best);
     UNROLLED(i, PER_LANE) if (keys[PER_LANE - 1 - i] == best) place = PER_LANE - 1 - i;
-    const int own = has_best ? first + place * LANES : 0x7fffffff, expert = warp_min(own);
+    const int own = has_best ? first + place * LANES : 0x7fffffff, expert = warp_min<TOKEN_LANES>(own);
     UNROLLED(i, PER_LANE) if (own == expert && place == i) keys[i] = INELIGIBLE;
-    if (lane() == k) chosen = expert;
+    if (token_lane() == k) chosen = expert;
   }
   return chosen;
 }
 
-KERNEL(32 * WARPS) route_forward(const __grid_constant__ Args args) {
+KERNEL(THREADS) route_forward(const __grid_constant__ Args args) {
   const Token token(args.logits);
-  const int group = lane() / LANES, member = lane() % LANES, size = args.group_size, first = group * size + member;
+  const int group = token_lane() / LANES, member = token_lane() % LANES, size = args.group_size, first = group * size + member;
   pdl_wait(token.row);
   if (token.index >= args.logits.tokens) return;
 
@@ -123,10 +123,10 @@ KERNEL(32 * WARPS) route_forward(const __grid_constant__ Args args) {
   UNROLLED(i, PER_LANE) candidates[i] = is_eligible ? ordered(keys[i]) : INELIGIBLE;
   const int expert = choose(candidates, first, args.top_k);
 
-  const bool has_expert = lane() < args.top_k;
+  const bool has_expert = token_lane() < args.top_k;
   const float logit = token.logit(expert), weight = Weighting(token, logit, has_expert)(logit);
   if (has_expert) {
-    args.experts[token.index * args.top_k + lane()] = expert;
-    args.weights[token.index * args.top_k + lane()] = weight * args.scale;
+    args.experts[token.index * args.top_k + token_lane()] = expert;
+    args.weights[token.index * args.top_k + token_lane()] = weight * args.scale;
   }
 }

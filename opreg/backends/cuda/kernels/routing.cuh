@@ -1,12 +1,14 @@
-// What both passes of routing share. A warp takes a token, and its lane k the token's k-th expert.
+// What both passes of routing share. A token has TOKEN_LANES lanes of a warp, and the k-th takes its k-th expert.
 //
-// Constants: T, the logits' dtype; WARPS, in a block; SIGMOID, or else softmax; NORMALIZE.
+// Constants: T, the logits' dtype; THREADS, in a block; TOKEN_LANES; SIGMOID, or else softmax; NORMALIZE.
 #pragma once
 constexpr bool EXACT = true;  // for activations.cuh
 #include "activations.cuh"
 #include "warp.cuh"
 
 constexpr bool ALL_LOGITS_COUNT = !SIGMOID && !NORMALIZE;  // otherwise a weight depends on the chosen logits alone
+
+inline int token_lane() { return threadIdx.x % TOKEN_LANES; }
 
 struct Logits {
   const T* data;
@@ -20,7 +22,7 @@ struct Token {
   int width;
 
   explicit Token(const Logits& logits)
-      : index(i64(blockIdx.x) * WARPS + threadIdx.x / 32), row(logits.data + index * logits.strides[0]),
+      : index(i64(blockIdx.x) * (THREADS / TOKEN_LANES) + threadIdx.x / TOKEN_LANES), row(logits.data + index * logits.strides[0]),
         step(logits.strides[1]), width(logits.width) {}
 
   float logit(int expert, bool in_bounds = true) const { return load<1, true>(row, expert * step, 1, in_bounds)[0]; }
@@ -40,15 +42,15 @@ class Weighting {
     if constexpr (SIGMOID && !NORMALIZE) return;
     const auto each_counted = [&](auto body) {
       if constexpr (ALL_LOGITS_COUNT) {
-        for (int expert = lane(); expert < token.width; expert += 32) body(token.logit(expert));
+        for (int expert = token_lane(); expert < token.width; expert += TOKEN_LANES) body(token.logit(expert));
       } else {
         body(has_expert ? chosen : -infinity());
       }
     };
     each_counted([&](float x) { row_max = fmaxf(row_max, exponent(x)); });
-    row_max = warp_max(row_max);
+    row_max = warp_max<TOKEN_LANES>(row_max);
     each_counted([&](float x) { row_sum += term(x); });
-    row_sum = warp_sum(row_sum);
+    row_sum = warp_sum<TOKEN_LANES>(row_sum);
   }
 
   float operator()(float x) const {
