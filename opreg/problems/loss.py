@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import sub
 from typing import Any, NamedTuple
 
 import torch
@@ -108,25 +107,6 @@ class LinearCrossEntropy(Loss):
         dx, d_weight, d_bias = gradient_specs(summed, self.x, self.weight, self.bias, dtype=arithmetic_dtype(self.x))
         workspace = d_weight and weight_workspace(self.x, self.weight, self.labels.numel())
         return replace(self, outputs=(self.outputs[0], dx, workspace, d_bias))
-
-
-def lead(tensor: Any, vec: int) -> int:
-    """The number of elements by which a tensor's start is past a multiple of `vec`."""
-    return 0 if type(tensor) is TensorSpec else tensor.data_ptr() // tensor.element_size() % vec
-
-
-def is_ragged(rows: Rows, operand: int, vec: int) -> bool:
-    """Whether a row of that operand may start or end inside a vector of `vec` elements."""
-    return any(number % vec for number in (lead(rows.tensors[operand], vec), rows.width, *rows.strides[operand][:-1]))
-
-
-def in_step(rows: Rows, vec: int, operands: tuple[int, int] = (0, 1)) -> bool:
-    """Whether the rows of an input, and those of any result, are dense and have their vectors at the same columns."""
-    (source, mine), (result, theirs) = [(rows.tensors[i], rows.strides[i]) for i in operands]
-    if result is None:
-        return mine[-1] == 1
-    gaps = lead(source, vec) - lead(result, vec), *map(sub, mine, theirs)
-    return mine[-1] == theirs[-1] == 1 and not any(gap % vec for gap in gaps)
 
 
 def check_loss(expect: Expect, name: str, x: Tensor, labels: Tensor, classes: int, options: Options) -> TensorSpec:

@@ -6,7 +6,8 @@ from opreg.backends.cuda.rows import MIN_THREADS_PER_ROW, RowTiling, Tensors, Ve
 from opreg.kernels import WIDEST_ACCESS, Gpu, Rows, TensorSpec, ceil_div, ceil_pow2
 from opreg.kernels.cuda import Constant, Launch, OperandType, fast_divmod, register
 from opreg.ops.loss import cross_entropy, cross_entropy_backward, register_chunks
-from opreg.problems.loss import CrossEntropy, CrossEntropyBackward, Options, in_step, is_ragged
+from opreg.problems.loss import CrossEntropy, CrossEntropyBackward, Options
+from opreg.problems.segments import in_step, is_ragged
 
 BLOCK_THREADS, MAX_THREADS_PER_ROW = 128, 512
 # The forward's vectors per thread, and its target occupancy in threads per SM. WIDE is for rows that take the most

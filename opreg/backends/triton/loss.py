@@ -17,7 +17,8 @@ from opreg.backends.triton.rows import Shape, offset_of
 from opreg.kernels import WIDEST_ACCESS, Gpu, Rows, TensorSpec, ceil_div, ceil_pow2
 from opreg.kernels.triton import Launch, Value, register
 from opreg.ops.loss import cross_entropy, cross_entropy_backward, register_chunks
-from opreg.problems.loss import CrossEntropy, CrossEntropyBackward, Loss, in_step, is_ragged, lead
+from opreg.problems.loss import CrossEntropy, CrossEntropyBackward, Loss
+from opreg.problems.segments import in_step, is_ragged, lead
 
 MIN_VECTORIZED_WIDTH = 128
 TILE_ELEMENTS, ELEMENTS_PER_WARP = 4096, 1024
