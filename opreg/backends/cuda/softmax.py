@@ -8,7 +8,7 @@ from opreg.backends.cuda.rows import Limits, RowTiling, Tensors, column_sums, op
 from opreg.kernels import WIDEST_ACCESS, Gpu, Rows, TensorSpec, ceil_div, ceil_pow2
 from opreg.kernels.cuda import Constant, Launch, OperandType, fast_divmod, register
 from opreg.ops.softmax import softmax, softmax_backward
-from opreg.problems.loss import in_step
+from opreg.problems.segments import in_step
 from opreg.problems.softmax import Softmax, SoftmaxBackward
 
 # Widths vary from call to call here, so there are few thread counts. The first of these that holds a row is used: small
@@ -38,6 +38,9 @@ def _tiling(rows: Rows, dtype: torch.dtype, gpu: Gpu, max_elements: int = 32) ->
     for limits in LIMITS[-1:] if one_block else LIMITS:
         if not (tiling := RowTiling.of(rows, dtype, gpu, limits._replace(max_elements=max_elements))).streamed:
             break
+    if tiling.vec == 1:  # bound by instructions, so idle elements cost time. Steps of four keep the variants few
+        needed = ceil_div(tiling.trimmed(rows.width).vecs_per_thread, 4) * 4
+        tiling = tiling._replace(vecs_per_thread=min(tiling.vecs_per_thread, needed))
     return tiling
 
 
