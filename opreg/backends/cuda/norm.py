@@ -3,7 +3,7 @@
 import torch
 
 from opreg.backends.cuda.rows import Limits, RowTiling, Tensors, column_sums, operand_constants
-from opreg.kernels import Gpu, ceil_div
+from opreg.kernels import Gpu, Rows, ceil_div, is_vectorized
 from opreg.kernels.cuda import Launch, OperandType, register
 from opreg.ops.norm import FORWARD_OPS, norm_backward
 from opreg.problems.norm import Norm, NormBackward
@@ -17,6 +17,8 @@ BACKWARD = Limits(elements=16, max_elements=16, max_threads=512, block_threads=5
 BACKWARD_THREADS_PER_SM = 512
 # Up to this width a cluster of two small blocks beats one large block, because more blocks fit an SM and overlap.
 BACKWARD_IN_PAIRS = 8192, BACKWARD._replace(max_threads=256)
+# The registers that a thread of the backward can spare for its next row, by whether the norm is centered.
+SPARE_REGISTERS = {False: 28, True: 16}
 PREFETCH_VECS = 6  # half-precision vectors that a thread has registers for, beside those of x
 PREFETCH_BYTES_PER_SM = 24 << 10  # how far ahead in x the forward prefetches rows. A third of this gains little
 
@@ -43,6 +45,13 @@ def forward(problem: Norm, gpu: Gpu) -> list[Launch]:
     return [tiling.launch("norm_forward", constants, tiling.blocks_per_sm(threads_per_sm), clusters, arguments)]
 
 
+def _row_registers(rows: Rows, tiling: RowTiling) -> int:
+    """The registers that a thread's loads of x and the gradients take. An element that is loaded alone takes one."""
+    vec, inputs = tiling.vec, [(x, strides) for x, strides in zip(rows.tensors[:3], rows.strides) if x is not None]
+    each = [ceil_div(vec * x.dtype.itemsize, 4) if is_vectorized(vec, (x, strides)) else vec for x, strides in inputs]
+    return tiling.vecs_per_thread * sum(each)
+
+
 def backward(problem: NormBackward, gpu: Gpu) -> list[Launch]:
     rows, (d_weight, d_bias) = problem.rows(), problem.outputs[2:]
     widest, in_pairs = BACKWARD_IN_PAIRS
@@ -53,6 +62,8 @@ def backward(problem: NormBackward, gpu: Gpu) -> list[Launch]:
     partials = problem.partial_sums(splits)
     constants = operand_constants(("X", "GradSum", "Grad", "Weight", "Dx", "DResidual"), rows, tiling.vec)
     constants |= {"CENTERED": problem.centered, "OFFSET": problem.weight_offset != 0}
+    is_spare = _row_registers(rows, tiling) <= SPARE_REGISTERS[problem.centered]
+    constants["DOUBLE_BUFFERED"] = is_spare and not tiling.streamed
     constants["WeightSums"] = OperandType(d_weight and torch.float32)
     constants["BiasSums"] = OperandType(d_bias and torch.float32)
     arguments = {"partials": partials, "tensors": Tensors.of(rows), "splits": splits, **_scalars(problem)}

@@ -55,7 +55,7 @@ class RowThreads {
  public:
   RowThreads() {
     if constexpr (CLUSTER > 1) {
-      if (threadIdx.x < 2) shared<MBarrier[2]>()[threadIdx.x].init(1);
+      if (threadIdx.x == 0) for (MBarrier& barrier : shared<MBarrier[2]>()) barrier.init(1);
       cluster_sync_relaxed();
     }
   }
@@ -74,10 +74,12 @@ class RowThreads {
     }
   }
 
+  // Sets the width of the rows to come, which `each` and `prefetch` need.
+  void set_width(i64 row_width) { width = row_width, move_to(0); }
+
   // Starts a row. `load` must fill the thread's registers for the current tile, using `each`.
   template <class Load> void begin(i64 row_width, Load load) {
-    width = row_width;
-    move_to(0);
+    set_width(row_width);
     if constexpr (!STREAMED) load();
   }
 
