@@ -84,6 +84,7 @@ struct Consumer {
   template <class Pass> void mainloop(Pass& pass) const {
     // Several batches leave the SM too few warps to hide the bias's loads, so those start a step ahead.
     constexpr bool INTERLEAVED = BATCHES_PER_PAIR > 1;
+    constexpr bool RELEASE_BY_WARP = D > 32;  // 6% quicker for such heads, and 2% slower for the others
     Tiled<const Bias> tiled = in(args.tiled_bias);
     u32 next = position + Pass::ROW_OPERANDS;
     Vec<Bias, SCORES> next_bias;
@@ -97,7 +98,7 @@ struct Consumer {
           typename Pass::Products products;
           pass.multiply(step, products);
           wgmma_commit(), wgmma_wait();
-          if (m == 0 && first == 0 && left > 0) pipeline.consumer_release(next - 1);
+          if (m == 0 && first == 0 && left > 0) pipeline.consumer_release<RELEASE_BY_WARP>(next - 1);
           pass.finish(step, products, bias);
         };
         if constexpr (INTERLEAVED) {
@@ -115,7 +116,7 @@ struct Consumer {
       }
     }
     wgmma_wait();
-    pipeline.consumer_release(next - 1);
+    pipeline.consumer_release<RELEASE_BY_WARP>(next - 1);
   }
 };
 

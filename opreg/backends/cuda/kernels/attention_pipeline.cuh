@@ -70,7 +70,7 @@ struct Pipeline {
   Stage stages[STAGES];
   MBarrier full[STAGES], empty[STAGES];
 
-  void init(int stage) { full[stage].init(2 * 128 / CONSUMER_PAIRS), empty[stage].init(8); }
+  void init(int stage) { full[stage].init(2 * 128 / CONSUMER_PAIRS), empty[stage].init(256); }
   Stage& producer_acquire(u32 position) {
     empty[position % STAGES].wait(position / STAGES - 1);
     return stages[position % STAGES];
@@ -80,9 +80,10 @@ struct Pipeline {
     full[position % STAGES].wait(position / STAGES);
     return stages[position % STAGES];
   }
-  void consumer_release(u32 position) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty[position % STAGES].arrive();
+  // Each thread arrives for itself, or BY_WARP one lane for all.
+  template <bool BY_WARP = false> void consumer_release(u32 position) {
+    if (BY_WARP) __syncwarp();
+    if (!BY_WARP || threadIdx.x % 32 == 0) empty[position % STAGES].arrive(BY_WARP ? 32 : 1);
   }
 };
 
