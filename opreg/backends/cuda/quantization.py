@@ -13,7 +13,8 @@ LARGE_LAUNCH = 1 << 21  # elements. A smaller launch is bound by latency, so eac
 WIDEST_VEC = 16  # elements, so that a thread's 8-bit codes are one 16-byte store
 ELEMENTS = {False: 16, True: 32}  # for each thread, by whether the launch is large
 BLOCK_THREADS = 128  # if a block holds several tiles
-MIN_TILE_THREADS = 4  # together they store whole sectors
+# The fewest threads of a tile, by the elements in each load. Narrow loads need more neighbours to fill their sectors.
+MIN_TILE_THREADS = {1: 16, 2: 8, 4: 8, 8: 4, 16: 4}
 # A tile that would need more threads gives each more elements instead, so that an SM has several blocks to overlap.
 USUAL_TILE_THREADS = 512
 MAX_REGISTERS = 32  # for a thread's elements
@@ -27,7 +28,7 @@ DEQUANTIZED = {False: 8, True: 32}  # elements for each thread, by whether the l
 MAX_VECS = 16
 
 
-def _tiling(step: Pass, tiles: int, vec: int, registers_per_vec: int, gpu: Gpu) -> tuple[RowTiling, int]:
+def _tiling(step: Pass, tiles: int, vec: int, fewest: int, registers_per_vec: int, gpu: Gpu) -> tuple[RowTiling, int]:
     """How threads hold a tile, and the vectors in one of its rows."""
     (height, width), most = step.tile, MAX_REGISTERS // registers_per_vec
     rows, lanes = ceil_pow2(height), width // vec
@@ -38,7 +39,7 @@ def _tiling(step: Pass, tiles: int, vec: int, registers_per_vec: int, gpu: Gpu) 
         threads = max(lanes, total // most)
     else:
         vecs = min(ceil_pow2(max(elements // vec, ceil_div(total, USUAL_TILE_THREADS))), most)
-        needed = max(ceil_div(total, vecs), min(total, MIN_TILE_THREADS))
+        needed = max(ceil_div(total, vecs), min(total, fewest))
         multiple = max(ceil_pow2(needed) // 8, min(ceil_pow2(needed), 32))  # whole warps, in few variants
         threads = ceil_div(needed, multiple) * multiple
     tiling = RowTiling(vec, ceil_div(total, threads), threads, 1, max(1, BLOCK_THREADS // threads), streamed=False)
@@ -54,7 +55,8 @@ def _quantize_pass(step: Pass, format: Format, gpu: Gpu) -> Launch:
     tiles, dtype, vec = step.tiles(), step.x[0].dtype, step.vec_width(WIDEST_VEC)
     vectorized = is_vectorized(vec, step.x)
     registers_per_vec = ceil_div(vec * dtype.itemsize, 4) if vectorized else vec
-    tiling, lanes = _tiling(step, tiles.count, vec, registers_per_vec, gpu)
+    fewest_threads = MIN_TILE_THREADS[vec if vectorized else 1]
+    tiling, lanes = _tiling(step, tiles.count, vec, fewest_threads, registers_per_vec, gpu)
     blocks_per_sm = tiling.blocks_per_sm(_occupancy(OTHER_REGISTERS + tiling.vecs_per_thread * registers_per_vec, gpu))
 
     limits, is_short = zip(*step.limits())
