@@ -39,6 +39,13 @@ TILES = {
     "dkv": {64: Tile(32, 128, 3), 128: Tile(32, 64, 3), **_WIDE, 256: Tile(32, 64, 2)},
     "dbias": {64: Tile(64, 64, 3, 168), 128: Tile(64, 64, 2), **_WIDE},
 }
+# FLOAT32_TILES[pass][padded head size] comes first. On Hopper a tile needs 64 rows for the faster matrix instructions.
+FLOAT32_TILES = {
+    "forward": dict.fromkeys((16, 32, 64), Tile(64, 32, 2)),
+    "dq": {16: Tile(64, 32, 2), 32: Tile(64, 32, 2), 64: Tile(64, 64, 1)},
+    "dkv": dict.fromkeys((16, 32), Tile(64, 64, 1)),
+    "dbias": dict.fromkeys((16, 32, 64), Tile(64, 64, 1)),
+}
 DBIAS_BLOCKS_PER_SM = 6  # whole waves at an occupancy of either two or three blocks
 
 
@@ -57,6 +64,8 @@ def head_bytes(q: Tensor, v: Tensor) -> int:
 
 def _tile(problem: Attention, name: str) -> Tile | None:
     """The tile of the pass `name`, or None if it has none for heads this large."""
+    if problem.q.dtype == torch.float32 and (tile := FLOAT32_TILES.get(name, {}).get(max(_padded_head_dims(problem)))):
+        return tile
     size = head_bytes(problem.q, problem.v)
     return next((tile for most, tile in TILES[name].items() if size <= most), None)
 
