@@ -274,4 +274,4 @@ def test_a_traceback_shows_the_source_of_generated_code(define):
     with pytest.raises(ZeroDivisionError) as raised:
         op(torch.zeros(1))
     lines = [frame.line for frame in traceback.extract_tb(raised.tb) if frame.filename.startswith("<opreg")]
-    assert len(lines) == 2 and "_plan(x)" in lines[0] and lines[1].startswith("return")
+    assert len(lines) == 2 and "_plan(a0)" in lines[0] and lines[1].startswith("return")
