@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from opreg import nn, ops, sharding
+from opreg import ops, sharding
 from opreg.accelerator import Accelerator, get_accelerator
 from opreg.core.preference import use_backend
 from opreg.core.problem import Gradient, Problem
@@ -13,6 +13,7 @@ from opreg.tools.trace import Trace, trace
 from opreg.tools.verify import verify
 
 if TYPE_CHECKING:
+    from opreg import nn
     from opreg.patching import PatchReport, patch, unpatch
 
 __version__ = "0.2.0"
@@ -43,7 +44,12 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> object:
+    """Import `nn` and `patching` when they are first asked for. Many programs need neither."""
     if name not in __all__:
         raise AttributeError(f"module 'opreg' has no attribute {name!r}")
-    return getattr(import_module("opreg.patching"), name)  # most programs never need it
+    return import_module("opreg.nn") if name == "nn" else getattr(import_module("opreg.patching"), name)
