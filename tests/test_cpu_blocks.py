@@ -16,8 +16,7 @@ FAMILIES = {"activation", "logprobs", "loss", "norm", "paged", "quantization", "
 COLUMNS = {values.values, values.nans, generated, writes.writes}
 COLUMNS |= {layouts.views, layouts.strided_gradients, layouts.rows_alone}
 COLUMNS |= {gradients.autocast, gradients.gradient_subsets, gradients.second_derivative, gradients.changed_results}
-LOWERED = {"cpu.BLOCK": 100, "cpu.MANY_BLOCKS": 0, "paged.BLOCK": 400}
-LOWERED |= {"argmax.FEWEST_ELEMENTS": 0, "routing.FEWEST_POOLED": 1}
+LOWERED = {"cpu.BLOCK": 100, "cpu.MANY_BLOCKS": 0, "paged.BLOCK": 400, "argmax.FEWEST_ELEMENTS": 0}
 
 
 def pytest_generate_tests(metafunc):

@@ -48,11 +48,19 @@ def test_routes_as_transformers_does(family, device, recent_transformers):
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_the_form_for_a_cpu_routes_as_the_traced_one_does(sample, monkeypatch):
+def test_the_form_for_a_cpu_routes_as_the_traced_one_does(sample):
     args = catalog.find("moe_route").positional(**SAMPLES[sample](Make(torch.device("cpu"), torch.float32)))
     traced = make_fx(lambda: fallback.moe_route(*args))()
-    monkeypatch.setattr(fallback, "FEWEST_POOLED", 1)
     torch.testing.assert_close(fallback.moe_route(*args), traced(), equal_nan=True)
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 300])
+def test_ties_go_to_the_lower_index_whatever_their_sign(device, top_k):
+    values = torch.tensor([-2.0, -1.0, -1e-30, -0.0, 0.0, 1e-30, 1.0])
+    drawn = torch.randint(7, (7, 300), generator=torch.Generator().manual_seed(0))
+    logits = values[drawn.minimum(torch.arange(7)[:, None])]  # each value is the largest of one row
+    expected = logits.argsort(descending=True, stable=True)[:, :top_k]
+    assert torch.equal(ops.moe_route(logits.to(device), top_k)[1].cpu(), expected)
 
 
 def test_a_saturated_sigmoid_keeps_its_gradient(device):

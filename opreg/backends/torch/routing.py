@@ -6,6 +6,7 @@ logits, which have the scores' order. With one they are computed in float64, and
 
 import operator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +14,6 @@ from torch import Tensor
 from opreg.backends.torch import cast, upcast
 from opreg.backends.torch.cpu import is_eager_on_cpu
 from opreg.backends.torch.softmax import plain_softmax
-
-MOST_PASSES = 30  # over the keys. For a few tokens, a sort takes about as long as this many
-FEWEST_POOLED = 1024  # keys. Fewer are quicker to sort
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -35,24 +33,24 @@ def _keys(x: Tensor, bias: Tensor | None, score: str) -> Tensor:
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
-    """The indices of each row's largest keys, in order. It may overwrite the keys. `topk` has no rule for ties."""
-    if is_eager_on_cpu(keys) and count <= MOST_PASSES and keys.numel() >= FEWEST_POOLED:
-        return _best_by_elimination(keys, count)
+    """The indices of each row's largest keys, in order. `topk` has no rule for ties."""
+    if is_eager_on_cpu(keys) and keys.dtype == torch.float32:
+        return keys.argmax(1, keepdim=True) if count == 1 else _best_by_partition(keys, count)
     return keys.argsort(dim=1, descending=True, stable=True)[:, :count].clone(memory_format=torch.contiguous_format)
 
 
-def _best_by_elimination(keys: Tensor, count: int) -> Tensor:
-    """`_best` for a CPU, by taking out the largest key again and again.
+def _best_by_partition(keys: Tensor, count: int) -> Tensor:
+    """`_best` for a CPU, where NumPy partitions and sorts a vector of keys at a time, and torch one key.
 
-    `argmax` compares one key at a time. A pooling whose channels are the tokens compares a vector of them, and also
-    gives the first of equal keys.
+    Each key becomes the high half of an int64 whose low half is its index, so ties go to the lower index.
     """
-    planes, found = keys[None, :, :, None].contiguous(memory_format=torch.channels_last), list[Tensor]()
-    for _ in range(count):
-        if found:
-            planes.scatter_(2, found[-1], -torch.inf)
-        found.append(F.max_pool2d_with_indices(planes, (keys.shape[1], 1))[1])
-    return torch.cat(found, 2).reshape(len(keys), count)
+    bits = (0 - keys.numpy()).view(np.int32)  # the largest comes first, and -0.0 becomes 0.0
+    bits ^= bits >> 31 & 0x7FFFFFFF  # negative floats run against the order of their bits
+    ranks = bits.astype(np.int64, order="C")
+    ranks <<= 32
+    ranks |= np.arange(keys.shape[1])
+    ranks.partition(count - 1)
+    return torch.from_numpy(np.sort(ranks[:, :count])) & 0xFFFFFFFF
 
 
 def _sum_of_best_two(grouped: Tensor) -> Tensor:
