@@ -114,6 +114,16 @@ def test_triton_stays_inside_its_tensors_even_without_its_asserts(name, key, bad
     assert all(memory[:margin].isnan().all() and memory[-margin:].isnan().all() for memory in memories)
 
 
+@pytest.mark.parametrize("key", ["k", "k_cache"])
+def test_a_write_takes_a_storage_that_starts_at_any_address(key):
+    arguments = good_call(WRITE, Make(torch.device("cpu"), torch.float32))
+    expected, x = map_tensors(torch.clone, arguments), arguments[key]
+    arguments[key] = torch.from_numpy(torch.empty(x.numel() + 1).numpy()[1:]).view(x.shape).copy_(x)
+    for each in (arguments, expected):
+        opreg.get_op(WRITE)(**each)
+    assert_same_bits(tensors_in(arguments), tensors_in(expected), "the address changed the write")
+
+
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize(("name", "sample"), [(name, key) for name in (PACKED, PAGED) for key in record_of(name).quick])
 def test_both_forms_of_the_fallback_follow_the_formula(name, sample, on_host, monkeypatch):

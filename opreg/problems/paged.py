@@ -110,6 +110,9 @@ class CacheWrite(Indexed):
     def rules(self) -> list[Rule]:
         return [Rule("slots", "be less than the cache's rows", self.slots, self.slots.long() >= self.capacity)]
 
+    def rules_in_doubt(self) -> list[Rule]:
+        return self.rules() if self.slots.numel() and int(self.slots.max()) >= self.capacity else []
+
 
 def split_scale(scale: float | Tensor) -> tuple[float, Tensor | None]:
     """A scale as a number, times the only element of a tensor if there is one."""

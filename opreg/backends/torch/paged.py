@@ -14,6 +14,8 @@ from opreg.backends.torch.quantization_cpu import fp8_as_half
 from opreg.kernels.replay import ceil_div
 from opreg.problems.paged import FP8, FP8_MAX, CacheWrite, Paged, Scale
 
+_WIDEST = torch.complex128  # torch copies indexed rows an element at a time, so the widest dtype is the quickest
+
 
 def _scales(scale: float | Tensor) -> bool:
     return isinstance(scale, Tensor) or scale != 1
@@ -142,11 +144,12 @@ def write_rows(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
 ) -> None:
     """`write_kv_cache` on a CPU, for caches that `has_flat_rows` accepts."""
-    if len(slots) and int(slots.min()) < 0:
+    if slots.numel() and int(slots.min()) < 0:
         is_kept = slots >= 0
         k, v, slots = k[is_kept], v[is_kept], slots[is_kept]
     for x, cache, scale in (k, k_cache, k_scale), (v, v_cache, v_scale):
         target, rows = cache.flatten(0, 1), _as_stored(x, cache, 1 if scale is None else scale)
-        with suppress(RuntimeError):  # torch copies an element at a time, so wide ones are quicker if the strides allow
-            target, rows = target.view(torch.int64), rows.view(torch.int64)
+        if (target.data_ptr() | rows.data_ptr()) % _WIDEST.itemsize == 0:  # `view` checks only offsets and strides
+            with suppress(RuntimeError):
+                target, rows = target.view(_WIDEST), rows.view(_WIDEST)
         target.index_put_((slots,), rows)
