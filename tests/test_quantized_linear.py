@@ -10,7 +10,7 @@ import opreg
 from opreg import ops, torch_private
 from opreg.accelerator import Gpu
 from opreg.backends.torch import linear as fallback
-from opreg.backends.torch import scaled_mm
+from opreg.backends.torch import linear_cpu, scaled_mm
 from opreg.core import catalog
 from opreg.testing import assert_close
 from opreg.testing.memory import peak_bytes
@@ -121,6 +121,16 @@ def test_int8_by_row_on_a_cpu(tokens, k):
     arguments = call((tokens, k), 13, "int8")
     for given in (arguments, map_tensors(shifted, arguments)):
         assert_close([ops.quantized_linear(**given)], [exact(given)], torch.bfloat16)
+
+
+@pytest.mark.parametrize("block", [ROW, TENSOR])
+@pytest.mark.parametrize(("k", "rows"), [(linear_cpu.GRADIENT_COLUMNS + 8, 13), (0, 13), (8, 0)])
+def test_the_gradient_of_int8_by_row_on_a_cpu(block, k, rows):
+    arguments = call((2, 3, k), rows, "int8", block)
+    x = arguments["x"].requires_grad_()
+    y = ops.quantized_linear(**arguments)
+    expected = y.double() @ dequantized(arguments["weight"], arguments["scale"], block, torch.float64)
+    assert_close(torch.autograd.grad(y, x, y), [expected], torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

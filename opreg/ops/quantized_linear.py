@@ -10,6 +10,7 @@ from torch import Tensor
 from opreg.accelerator import Gpu, get_accelerator
 from opreg.backends.torch import for_cublas, linear_cpu, scaled_mm
 from opreg.backends.torch import linear as fallback
+from opreg.backends.torch.cpu import is_eager_on_cpu
 from opreg.core.call import Call
 from opreg.core.catalog import OpFunction, Planner
 from opreg.core.problem import Gradient, Gradients, Grads, Needs
@@ -27,10 +28,16 @@ def _dequantize(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> T
     return dequantize(q, scale, block=block, dtype=dtype)
 
 
+def _x_gradient(grad: Tensor, weight: Tensor, scale: Tensor, block: Block) -> Tensor:
+    if is_eager_on_cpu(grad) and grad.dtype != torch.float16 and linear_cpu.is_int8_by_rows(weight, block):
+        return linear_cpu.int8_gradient(grad, weight, scale)
+    return grad @ _dequantize(weight, scale, block, grad.dtype)
+
+
 def _gradient(grads: Grads, needs: Needs, weight: Tensor, scale: Tensor, block: Block) -> Gradients:
     grad, dx = for_cublas(grads[0]), None
     if needs[0] and needs[0].dtype == grad.dtype:  # otherwise x holds codes
-        dx = grad @ _dequantize(weight, scale, block, grad.dtype)
+        dx = _x_gradient(grad, weight, scale, block)
     return dx, needs[1] and grad.reshape(prod(grad.shape[:-1]), grad.shape[-1]).sum(0)
 
 
