@@ -40,6 +40,8 @@ def test_by_default_the_fallback_is_traced_and_a_named_backend_is_not(define):
         ("softmax", 2048, False, True),
         ("attention", 32, False, True),
         ("attention", 32, True, True),
+        ("sample", 32, False, True),
+        ("moe_route", 32, True, True),
     ],
 )
 def test_a_kernel_that_beats_inductor_is_kept_but_not_exported(name, tokens, training, kept, gpu):

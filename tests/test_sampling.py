@@ -119,6 +119,18 @@ def test_sample_holds_a_tensors_value_to_its_range(name, outside, nearest, backe
     assert torch.equal(*drawn)
 
 
+@pytest.mark.parametrize("preference", ["auto", "torch"])
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.9}], ids=["plain", "p", "k-and-p"])
+def test_a_real_vocabulary_compiles(preference, options, device):
+    make = Make(device, torch.bfloat16)
+    logits, uniform = peaked(make, 32, 32_001), make.uniform(32, dtype=torch.float32)
+    torch.compiler.reset()
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    with opreg.use_backend(preference):
+        tokens = torch.compile(opreg.ops.sample, fullgraph=True, backend=compiler)(logits, uniform, **options)
+    assert torch.equal(tokens, fallback(logits, uniform, **options))
+
+
 def test_sample_compiles_only_for_a_new_size_of_cluster():
     variants = set()
     for rows, classes, options in itertools.product((1, 9, 20, 50, 300), (32_000, 128_256, 262_144), OPTIONS):

@@ -33,6 +33,7 @@ def _gradient(
     gradient=Gradient(("logits",), _gradient),
     sharding=rowwise,
     batch_invariant=True,
+    beats_inductor=lambda problem, recording: True,  # the fallback sorts
     kernel_modules=_KERNELS,
 )
 def moe_route(

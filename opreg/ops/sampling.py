@@ -23,6 +23,7 @@ def _sharding(*args: Any) -> Split:
     differentiable=False,
     batch_invariant=True,
     sharding=_sharding,
+    beats_inductor=lambda problem, recording: True,  # the fallback sorts
     kernel_modules=gpu_modules("sampling"),
 )
 def sample(

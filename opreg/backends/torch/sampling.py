@@ -5,9 +5,11 @@ kernels compute a mass with the same operations, so on one GPU every backend dra
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opreg.backends.torch import upcast
@@ -15,6 +17,8 @@ from opreg.backends.torch.argmax import first_largest
 from opreg.backends.torch.cpu import blocks
 from opreg.problems import sampling as problems
 from opreg.problems.sampling import MAX_TEMPERATURE, Sampling
+
+LONGEST_SCAN = 128  # Inductor may split a longer one, and in torch 2.11 then crashes on a broadcast operand
 
 
 def _column(option: float | Tensor, x: Tensor) -> Tensor:
@@ -26,6 +30,16 @@ def _share(total: Tensor, fraction: Tensor) -> Tensor:
     """`fraction` of an integer, in the widest floating dtype that the device is sure to have."""
     wide = torch.float64 if total.is_cpu or total.is_cuda else torch.float32
     return total.to(wide) * fraction.nan_to_num(0.0).clamp(0, 1)
+
+
+def _cumsum(masses: Tensor) -> Tensor:
+    """The running sums along each row. A compiler sees only short scans: within blocks, and of their totals."""
+    if not torch.compiler.is_compiling() or masses.shape[1] <= LONGEST_SCAN:
+        return masses.cumsum(1)
+    width = operator.index(masses.shape[1])  # this fixes a traced size
+    parts = F.pad(masses, (0, -width % LONGEST_SCAN)).unflatten(1, (-1, LONGEST_SCAN))
+    totals = parts.sum(2)
+    return (parts.cumsum(2) + (_cumsum(totals) - totals)[:, :, None]).flatten(1)[:, :width]
 
 
 def _lowest_kept(problem: Sampling, x: Tensor, masses: Tensor) -> Tensor | None:
@@ -45,7 +59,7 @@ def _lowest_kept(problem: Sampling, x: Tensor, masses: Tensor) -> Tensor | None:
     # A token stays if those above it have less than top_p of the mass that top-k has left. The first always stays.
     total, in_order = masses.where(x >= lowest, 0).sum(1, keepdim=True), masses.gather(1, order)
     top_p = _column(problem.top_p, x)
-    count = (in_order.cumsum(1) - in_order < _share(total, top_p).ceil().long()).sum(1, keepdim=True)
+    count = (_cumsum(in_order) - in_order < _share(total, top_p).ceil().long()).sum(1, keepdim=True)
     return ordered.gather(1, (count - 1).clamp(min=0)).maximum(lowest).where(top_p < 1, lowest)
 
 
@@ -64,7 +78,7 @@ def sample(problem: Sampling) -> Tensor:
     if isinstance(problem.min_p, Tensor) or problem.min_p > 0:
         least = _share(masses.amax(1, keepdim=True), _column(problem.min_p, x)).ceil().long()
         masses = masses.where(masses >= least, 0)
-    cumulative = masses.cumsum(1)
+    cumulative = _cumsum(masses)
     total = cumulative[:, -1:]
     target = _share(total, problem.uniform[:, None]).long().minimum(total - 1)  # so that a uniform of 1 draws a token
     drawn = (cumulative <= target).sum(1, keepdim=True)
