@@ -105,7 +105,7 @@ def summarise(rows, seed):
 
 def interfaces(name):
     """For one op, ways to make the same call of 32 tokens. Each is warmed up."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 
     device, own = opreg.get_accelerator().device, contenders(name)
     sweep = record_of(name).sweep
@@ -113,18 +113,16 @@ def interfaces(name):
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.FileStore(tempfile.mkstemp()[1], 1), rank=0, world_size=1)
     mesh, first = init_device_mesh(device.type, (1,)), next(iter(arguments.values()))
-    sharded = map_tensors(
-        lambda x: DTensor.from_local(x, mesh, [Shard(0) if x.ndim == first.ndim else Replicate()]), arguments
-    )
+    distributed = map_tensors(lambda x: DTensor.from_local(x, mesh, [Replicate()]), arguments)
     works = {
         "get_op": own["opreg"](**arguments),
         "ops": partial(getattr(opreg.ops, name), **arguments),
         "eager": own["eager"](**arguments),
         "compiled": under_compile(own["opreg"])(**arguments),
         "eager compiled": under_compile(own["eager"])(**arguments),
-        "DTensor": own["opreg"](**sharded),
+        "DTensor": own["opreg"](**distributed),
     }
-    for prefix, given in (("", arguments), ("DTensor ", sharded)):
+    for prefix, given in (("", arguments), ("DTensor ", distributed)):
         leaf = next(filter(is_continuous, tensors_in(given))).detach().requires_grad_()
         if trained := differentiable(name, given):
             works[f"{prefix}recording"] = own["opreg"](**with_leaves(given, trained)[0])
