@@ -84,7 +84,7 @@ def test_one_from_another_gpu_is_ignored_with_one_warning(mine, use, device):
         (b'"format": 1', b'"format": 2', "format 2"),
         (b'"format": 1', b'"format": true', 'no "format"'),
         (b"]\n}", b"", "line 9"),
-        (b'"CPU"', b"[" * 100_000, "recursion"),
+        (b'"CPU"', b"[" * 100_000, "while decoding a JSON array"),
         (b'"CPU"', b'"CPU"' + b" " * 10**7, "larger than 10 MB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
