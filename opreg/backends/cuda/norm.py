@@ -2,7 +2,7 @@
 
 import torch
 
-from opreg.backends.cuda.rows import Limits, RowTiling, Tensors, column_sums, operand_constants
+from opreg.backends.cuda.rows import Limits, RowTiling, Tensors, column_sums, operand_constants, vec_registers
 from opreg.kernels import Gpu, Rows, ceil_div, is_vectorized
 from opreg.kernels.cuda import Launch, OperandType, register
 from opreg.ops.norm import FORWARD_OPS, norm_backward
@@ -46,9 +46,9 @@ def forward(problem: Norm, gpu: Gpu) -> list[Launch]:
 
 
 def _row_registers(rows: Rows, tiling: RowTiling) -> int:
-    """The registers that a thread's loads of x and the gradients take. An element that is loaded alone takes one."""
+    """The registers that a thread's loads of x and the gradients take."""
     vec, inputs = tiling.vec, [(x, strides) for x, strides in zip(rows.tensors[:3], rows.strides) if x is not None]
-    each = [ceil_div(vec * x.dtype.itemsize, 4) if is_vectorized(vec, (x, strides)) else vec for x, strides in inputs]
+    each = [vec_registers(vec, x.dtype, is_vectorized(vec, (x, strides))) for x, strides in inputs]
     return tiling.vecs_per_thread * sum(each)
 
 

@@ -1,6 +1,6 @@
 """Schedules kernels/quantize.cu and dequantize.cu."""
 
-from opreg.backends.cuda.rows import RowTiling, Tensors, operand_constants, source
+from opreg.backends.cuda.rows import RowTiling, Tensors, operand_constants, source, vec_registers
 from opreg.kernels import WIDEST_ACCESS, Gpu, ceil_div, ceil_pow2, is_vectorized
 from opreg.kernels.cuda import Launch, OperandType, fast_divmod, register
 from opreg.ops.quantization import dequantize, quantize
@@ -54,7 +54,7 @@ def _occupancy(registers: int, gpu: Gpu) -> int:
 def _quantize_pass(step: Pass, format: Format, gpu: Gpu) -> Launch:
     tiles, dtype, vec = step.tiles(), step.x[0].dtype, step.vec_width(WIDEST_VEC)
     vectorized = is_vectorized(vec, step.x)
-    registers_per_vec = ceil_div(vec * dtype.itemsize, 4) if vectorized else vec
+    registers_per_vec = vec_registers(vec, dtype, vectorized)
     fewest_threads = MIN_TILE_THREADS[vec if vectorized else 1]
     tiling, lanes = _tiling(step, tiles.count, vec, fewest_threads, registers_per_vec, gpu)
     blocks_per_sm = tiling.blocks_per_sm(_occupancy(OTHER_REGISTERS + tiling.vecs_per_thread * registers_per_vec, gpu))

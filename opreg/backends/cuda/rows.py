@@ -46,6 +46,11 @@ def operand_constants(names: Sequence[str], rows: Rows, vec: int) -> dict[str, C
     return constants
 
 
+def vec_registers(vec: int, dtype: torch.dtype, vectorized: bool) -> int:
+    """The registers that loading a vector takes. An element that is loaded alone takes one."""
+    return ceil_div(vec * dtype.itemsize, 4) if vectorized else vec
+
+
 class Tensors(NamedTuple):
     """The `Tensors` struct of tensors.cuh."""
 
