@@ -22,6 +22,7 @@ import measurements
 import torch
 import torch.distributed as dist
 from peers import peers, under_compile
+from torch._dynamo.exc import BackendCompilerFailed
 
 import opreg
 from opreg.bench import runner
@@ -136,6 +137,10 @@ def interfaces(name):
     if name in modules:
         module = modules[name](first.shape[-1]).to(device, first.dtype).requires_grad_(False)
         works["nn"] = partial(module, *[arguments[key] for key in ("x", "q", "k") if key in arguments])
+    try:
+        works["eager compiled"]()
+    except BackendCompilerFailed:  # as torch 2.11's Inductor does on the usual formula for `sample`
+        del works["eager compiled"]
     for work in works.values():
         work()
     return {key: [work] for key, work in works.items()}
