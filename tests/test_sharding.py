@@ -11,6 +11,7 @@ import opreg
 from opreg import sharding
 from opreg.dispatch import dtensor
 from opreg.dispatch.hooks import watch
+from opreg.kernels import like
 from opreg.testing.ranks import run_on_ranks
 from opreg.testing.sharded import gather, mesh_of, spread
 
@@ -163,6 +164,24 @@ def repeated_training_calls():
         torch.testing.assert_close(tuple(grad.full_tensor() for grad in found), expected, atol=1e-4, rtol=1e-4)
 
 
+def results_without_a_gradient():
+    """A training call gets a plan although one of its results, such as expert ids, has no gradient."""
+    torch.manual_seed(0)
+    define = opreg.define("_two", sharding=sharding.rowwise, check=lambda x: opreg.Problem((like(x), like(x))))
+    for op in (lambda x: opreg.ops.moe_route(x, 2), define(lambda x: (x * 2, x.detach() + 1))):
+        x = torch.randn(6, 8, requires_grad=True)
+        expected = op(x)
+        expected[0].square().sum().backward()
+        for planned in (False, True):
+            leaf = spread(x.detach(), mesh_of("cpu", 4), [Shard(0)]).requires_grad_()
+            with mock.patch.object(dtensor, "run", wraps=dtensor.run) as general:
+                found = op(leaf)
+            assert general.called != planned
+            assert [y.requires_grad for y in found] == [True, False]
+            found[0].square().sum().backward()
+            torch.testing.assert_close([y.full_tensor() for y in (*found, leaf.grad)], [*expected, x.grad])
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -176,6 +195,7 @@ def repeated_training_calls():
         repeated_calls,
         frozen_weight,
         repeated_training_calls,
+        results_without_a_gradient,
     ],
 )
 def test_on_four_ranks(case):

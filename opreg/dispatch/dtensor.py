@@ -131,8 +131,7 @@ def _can_plan(call: Call, split: Split, results: Sequence[Tensor]) -> bool:
     if not call.recording:
         return True
     # The gradient of a plain tensor needs a sum over the ranks, and an inference tensor has no version to follow.
-    inputs_suit = all(not x.is_inference() if is_dtensor(x) else not x.requires_grad for x in call.tensors)
-    return inputs_suit and all(y.requires_grad for y in results)
+    return all(not x.is_inference() if is_dtensor(x) else not x.requires_grad for x in call.tensors)
 
 
 def _holds(dtensor: "DTensor", local: Tensor) -> bool:

@@ -124,6 +124,7 @@ class OpregFromLocal(torch.autograd.Function):
         ctx.makers, inputs, shards = job
         outputs = [make(result.detach(), spec) for (make, spec), result in zip(ctx.makers, results)]
         ctx.writes = Writes((*inputs, *outputs), (*shards, *results))
+        ctx.mark_non_differentiable(*[y for y, result in zip(outputs, results) if not result.requires_grad])
         ctx.set_materialize_grads(False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
