@@ -63,7 +63,8 @@ def backward(problem: NormBackward, gpu: Gpu) -> list[Launch]:
     constants = operand_constants(("X", "GradSum", "Grad", "Weight", "Dx", "DResidual"), rows, tiling.vec)
     constants |= {"CENTERED": problem.centered, "OFFSET": problem.weight_offset != 0}
     is_spare = _row_registers(rows, tiling) <= SPARE_REGISTERS[problem.centered]
-    constants["DOUBLE_BUFFERED"] = is_spare and not tiling.streamed
+    reduces_slowly = problem.centered or tiling.cluster > 1  # otherwise the prefetch alone is a little quicker
+    constants["DOUBLE_BUFFERED"] = is_spare and reduces_slowly and not tiling.streamed
     constants["WeightSums"] = OperandType(d_weight and torch.float32)
     constants["BiasSums"] = OperandType(d_bias and torch.float32)
     arguments = {"partials": partials, "tensors": Tensors.of(rows), "splits": splits, **_scalars(problem)}
