@@ -59,7 +59,10 @@ KERNEL(THREADS, BLOCKS_PER_SM) norm_backward(const __grid_constant__ Args args) 
   if constexpr (DOUBLE_BUFFERED) next.load(tensors, threads, row_at(first_row));
   for (i64 top = first_row; top < tensors.rows; top += stride) {
     const i64 row = row_at(top);
-    if (WHOLE_WARPS && row < 0) break;
+    if (WHOLE_WARPS && row < 0) {
+      threads.skip_reductions(1 + (CENTERED && !MEAN_FROM_FIRST_VEC));
+      break;
+    }
     const bool exists = WHOLE_WARPS || row >= 0;
     const Coord coord = tensors.coord(row);
 

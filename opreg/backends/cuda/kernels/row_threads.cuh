@@ -52,6 +52,12 @@ class RowThreads {
     }
   }
 
+  // Each row has its own barrier, so the block's other rows carry on and overlap with this one. The barrier's number
+  // must be a constant: otherwise each block would reserve all 16, and only four blocks would fit an SM.
+  static void sync_row() {
+    UNROLLED(y, ROWS_PER_BLOCK) if (ROWS_PER_BLOCK == 1 || threadIdx.y == y) named_barrier_sync(1 + y, THREADS_PER_ROW);
+  }
+
  public:
   RowThreads() {
     if constexpr (CLUSTER > 1) {
@@ -102,6 +108,12 @@ class RowThreads {
     }
   }
 
+  // Stands in for `count` reductions, in threads that have no row but will meet the others at a `__syncthreads`. Results
+  // do not need it, but racecheck misses that barrier if the warps have passed different numbers of barriers before it.
+  static void skip_reductions(int count) {
+    if constexpr (WARPS > 1 && ROWS_PER_BLOCK > 1) UNROLLED(i, count) sync_row();
+  }
+
   // The three steps of `reduce`: shuffles within each warp, an exchange through shared memory, and a sum across warps.
 
   template <int K, class Op> static void within_warp(float (&values)[K], Op op) {
@@ -120,9 +132,7 @@ class RowThreads {
       barrier.wait(reductions / 2);
     } else {
       if (lane == 0) UNROLLED(k, K) partials[k][mine] = values[k];
-      // Each row has its own barrier, so the block's other rows carry on and overlap with this one. The barrier's
-      // number must be a constant: otherwise each block would reserve all 16, and only four blocks would fit an SM.
-      UNROLLED(y, ROWS_PER_BLOCK) if (ROWS_PER_BLOCK == 1 || threadIdx.y == y) named_barrier_sync(1 + y, THREADS_PER_ROW);
+      sync_row();
     }
     ++reductions;
     return partials;
